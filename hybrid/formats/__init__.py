@@ -1,0 +1,1 @@
+"""Model files in, tensors and metadata out; conversion and quantisation."""
