@@ -1,0 +1,211 @@
+"""A GGUF or PowerInfer model, in one file or in shards, as metadata and tensors that are read on demand."""
+
+import hashlib
+import math
+import mmap
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import numpy as np
+from gguf import GGMLQuantizationType, dequantize
+
+from hybrid.errors import HybridError
+from hybrid.formats.gguf_header import BLOCKS, Header, parse_header
+from hybrid.formats.reader import Reader
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+
+_REQUIRED: Any = object()
+_PLAIN_TYPES = {"F32": "<f4", "F16": "<f2", "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
+_KIND_NAMES = {
+    int: "an integer",
+    float: "a finite number",
+    bool: "true or false",
+    str: "a string",
+    list: "an array of strings",
+    np.ndarray: "an array of numbers",
+}
+_HASH_WHOLE_BYTES = 32 << 20
+_HASH_SAMPLES = 8
+_HASH_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor on disk, seen as `rows` rows of `width` values."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]  # in NumPy's order
+    _reader: Reader = field(repr=False)
+    _offset: int = field(repr=False)
+
+    @property
+    def path(self) -> Path:
+        return self._reader.path
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def row_bytes(self) -> int:
+        block_values, block_bytes = BLOCKS[self.type]
+        return self.width // block_values * block_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def read(self, start: int = 0, stop: int | None = None, out: np.ndarray | None = None) -> np.ndarray:
+        """-> uint8 [stop - start, row_bytes]. `out` is any contiguous array that is large enough to hold them."""
+        count, row_bytes = self._count(start, stop), self.row_bytes
+        return self._reader.read(self._offset + start * row_bytes, count * row_bytes, out).reshape(count, row_bytes)
+
+    def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """-> float32 [stop - start, width]."""
+        raw = self.read(start, stop)
+        if not raw.size:
+            return np.empty((len(raw), self.width), np.float32)
+        if self.type == "BF16":
+            return np.left_shift(raw.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+        try:
+            with np.errstate(all="ignore"):  # whoever uses the values reports those that are not finite
+                if self.type in _PLAIN_TYPES:
+                    return raw.view(_PLAIN_TYPES[self.type]).astype(np.float32, copy=False)
+                return dequantize(raw, GGMLQuantizationType[self.type])
+        except NotImplementedError:
+            raise HybridError(
+                f"{self.path}: the tensor {self.name} is of type {self.type}, which Hybrid cannot decode. "
+                "Use a file of another type, such as Q8_0 or Q4_K_M."
+            ) from None
+
+    def slice_rows(self, start: int, stop: int) -> "Tensor":
+        """Some of the rows, as a matrix of the same name."""
+        shape = (self._count(start, stop), self.width)
+        return replace(self, shape=shape, _offset=self._offset + start * self.row_bytes)
+
+    def _count(self, start: int, stop: int | None) -> int:
+        rows = self.rows
+        stop = rows if stop is None else stop
+        if not 0 <= start <= stop <= rows:
+            raise IndexError(f"rows {start}:{stop} of {self.name}, which has {rows}")
+        return int(stop - start)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    path: Path  # of the first shard
+    powerinfer: bool
+    metadata: dict[str, Any] = field(repr=False)
+    tensors: dict[str, Tensor] = field(repr=False)
+    value_types: dict[str, int] = field(repr=False)  # GGUF's type of each value, so that a copy can keep it
+    _headers: list[tuple[Reader, int]] = field(repr=False)  # each shard, and the length of its header
+
+    @overload
+    def get(self, key: str, kind: type[T]) -> T: ...
+    @overload
+    def get(self, key: str, kind: type[T], default: D) -> T | D: ...
+    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        """A value that must be an int, float, bool, str, list (of strings) or np.ndarray (of numbers)."""
+        if key not in self.metadata:
+            if default is _REQUIRED:
+                raise HybridError(f"{self.path}: the metadata key {key} is missing. Convert the model again.")
+            return default
+        value = self.metadata[key]
+        if kind is float and type(value) is int:
+            value = float(value)
+        if (
+            type(value) is not kind
+            or (isinstance(value, float) and not math.isfinite(value))
+            or (isinstance(value, list) and value and not isinstance(value[0], str))
+        ):
+            found = "an array" if isinstance(value, list | np.ndarray) else f"{value!r:.60}"
+            raise HybridError(
+                f"{self.path}: the metadata key {key} should be {_KIND_NAMES.get(kind, kind.__name__)}, "
+                f"but is {found}. Convert the model again."
+            )
+        return value
+
+    def content_hash(self) -> str:
+        """SHA-256 of the headers and the weights; in a large model, of evenly spaced samples of every tensor."""
+        digest = hashlib.sha256()
+        for reader, header_bytes in self._headers:
+            digest.update(reader.read(0, header_bytes).data)
+        whole = sum(tensor.nbytes for tensor in self.tensors.values()) <= _HASH_WHOLE_BYTES
+        for tensor in self.tensors.values():
+            if whole or tensor.nbytes <= _HASH_SAMPLES * _HASH_SAMPLE_BYTES:
+                digest.update(tensor._reader.read(tensor._offset, tensor.nbytes).data)
+                continue
+            for sample in range(_HASH_SAMPLES):
+                start = (tensor.nbytes - _HASH_SAMPLE_BYTES) * sample // (_HASH_SAMPLES - 1)
+                digest.update(tensor._reader.read(tensor._offset + start, _HASH_SAMPLE_BYTES).data)
+        return digest.hexdigest()
+
+
+def open_model_file(path: str | os.PathLike[str]) -> ModelFile:
+    """Open a model. Any one of its shards stands for all of them."""
+    shards = _all_shards(*_open_one(Path(path)))
+    tensors: dict[str, Tensor] = {}
+    for reader, header in shards:
+        for record in header.tensors:
+            if record.name in tensors:
+                raise HybridError(f"{reader.path}: {record.name} is in an earlier shard too. Fetch the shards again.")
+            tensors[record.name] = Tensor(record.name, record.type, record.shape, reader, record.offset)
+    reader, first = shards[0]
+    headers = [(reader, header.nbytes) for reader, header in shards]
+    model = ModelFile(reader.path, first.powerinfer, first.metadata, tensors, first.value_types, headers)
+    if len(shards) > 1 and (expected := model.get("split.tensors.count", int, len(tensors))) != len(tensors):
+        raise HybridError(f"{model.path}: the shards hold {len(tensors)} tensors, not {expected}. Fetch them again.")
+    return model
+
+
+def _open_one(path: Path) -> tuple[Reader, Header]:
+    reader = Reader(path)
+    if reader.size == 0:
+        raise HybridError(f"{path}: the file is empty. Fetch it again.")
+    try:
+        with mmap.mmap(reader.descriptor, 0, access=mmap.ACCESS_READ) as data:
+            return reader, parse_header(path, data)
+    except OSError as error:
+        raise HybridError(f"{path}: cannot read it: {error.strerror}.") from error
+
+
+def _shard_position(path: Path, header: Header) -> tuple[int, int]:
+    """(number from 1, count)."""
+    index, count = header.metadata.get("split.no", 0), header.metadata.get("split.count", 1)
+    if type(index) is not int or type(count) is not int:
+        raise HybridError(f"{path}: the header is damaged: split.no or split.count is no integer. Fetch it again.")
+    return index + 1, count
+
+
+def _all_shards(reader: Reader, header: Header) -> list[tuple[Reader, Header]]:
+    given, count = _shard_position(reader.path, header)
+    if count <= 1:  # merging shards leaves a count of 0
+        return [(reader, header)]
+    name = SHARD_NAME.fullmatch(reader.path.name)
+    if not name or (int(name["number"]), int(name["count"])) != (given, count):
+        raise HybridError(
+            f"{reader.path}: this is shard {given} of {count}, and the others are found by name. "
+            f"Give it back its name, which ends in -{given:05d}-of-{count:05d}.gguf."
+        )
+    shards = []
+    for number in range(1, count + 1):
+        path = reader.path.with_name(f"{name['stem']}-{number:05d}-of-{count:05d}.gguf")
+        if not os.path.exists(path):
+            raise HybridError(f"{path}: shard {number} of {count} is missing. Fetch it into the same folder.")
+        shard = (reader, header) if number == given else _open_one(path)
+        if _shard_position(path, shard[1]) != (number, count):
+            raise HybridError(f"{path}: its header says that it is not shard {number} of {count}. Fetch it again.")
+        shards.append(shard)
+    return shards

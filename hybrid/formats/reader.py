@@ -1,0 +1,64 @@
+"""Read any part of a file from any thread."""
+
+import io
+import os
+import stat
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from hybrid.errors import HybridError
+
+_MAX_READ_BYTES = 1 << 30  # macOS and Windows refuse 2 GiB at once
+
+
+class Reader:
+    """An open file, closed when the last tensor that uses it is gone.
+
+    It copies rather than maps: weights are repacked as they load, and a map would keep both forms resident.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            mode = path.stat().st_mode
+            if not stat.S_ISREG(mode):  # checked first, because opening a pipe blocks
+                what = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
+                raise HybridError(f"{path}: this is {what}. Name a model file.")
+            self._file = io.FileIO(path)
+        except FileNotFoundError:
+            raise HybridError(f"{path}: no such file. Check the path.") from None
+        except OSError as error:
+            raise HybridError(f"{path}: cannot open it: {error.strerror}.") from error
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self.descriptor = self._file.fileno()
+        self.size = os.fstat(self.descriptor).st_size
+
+    def read(self, offset: int, count: int, out: np.ndarray | None = None) -> np.ndarray:
+        """-> uint8 [count], a view of the start of `out` if that is given."""
+        if out is None:
+            out = np.empty(count, np.uint8)
+        elif out.flags.c_contiguous and out.nbytes >= count:
+            out = out.reshape(-1).view(np.uint8)[:count]
+        else:
+            raise ValueError(f"`out` must be contiguous and hold {count} bytes")
+        done = 0
+        while done < count:
+            try:
+                got = self._read_some(out.data[done : done + _MAX_READ_BYTES], offset + done)
+            except OSError as error:
+                raise HybridError(f"{self.path}: cannot read it: {error.strerror}.") from error
+            if not got:
+                raise HybridError(f"{self.path}: the file became shorter while it was in use. Load it again.")
+            done += got
+        return out
+
+    def _read_some(self, buffer: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.descriptor, [buffer], offset)
+        with self._lock:  # Windows has no positional read
+            self._file.seek(offset)
+            return self._file.readinto(buffer) or 0
