@@ -209,8 +209,15 @@ _FINE = _decay(np.arange(1 << _FINE_BITS) / _STEPS)
 
 def _weights(gaps: Gaps, temperature: float = 1.0) -> Integers:
     """exp(-gap / temperature), in units of 1 / _BEST_WEIGHT."""
-    steps = np.rint(np.minimum(gaps, _MAX_GAP * temperature) / temperature * _STEPS).astype(np.int64)
-    return (_COARSE[steps >> _FINE_BITS] * _FINE[steps & ((1 << _FINE_BITS) - 1)]).astype(np.int64)
+    # In place, because on a whole vocabulary new arrays cost more than the arithmetic.
+    scratch = np.minimum(gaps, _MAX_GAP * temperature)
+    scratch /= temperature
+    scratch *= _STEPS
+    steps = np.rint(scratch, out=scratch).astype(np.int64)
+    _COARSE.take(steps >> _FINE_BITS, out=scratch, mode="clip")
+    steps &= (1 << _FINE_BITS) - 1
+    scratch *= _FINE.take(steps)
+    return scratch.astype(np.int64)
 
 
 def _random_bits(seed: int, position: int) -> int:

@@ -63,7 +63,8 @@ def _unmarked_encoding(sample: bytes) -> str | None:
     zeros = controls.count("\0")
     if not zeros and len(controls) <= max(1, len(sample) // 16):
         return "UTF-8"
-    if zeros == len(controls) and 8 * zeros < len(sample) and _decoded(sample, "UTF-8"):
+    devanagari = 3 * sample.count(b"\t") > len(sample)  # in UTF-16, every other byte of it is a tab
+    if zeros == len(controls) and 8 * zeros < len(sample) and not devanagari and _decoded(sample, "UTF-8"):
         return None  # UTF-8 with a stray zero, which UTF-16 would read as Chinese
     # Almost any bytes are valid UTF-16 in both byte orders. The right one has the spaces and the ASCII.
     evidence = {}
@@ -72,7 +73,7 @@ def _unmarked_encoding(sample: bytes) -> str | None:
         if text and "\0" not in text and len(_IMPLAUSIBLE.findall(text)) <= len(text) // 100:
             if encoding.startswith("UTF-32"):
                 return encoding
-            evidence[encoding] = (text.count(" ") + text.count("\n"), len(text.encode("ascii", "ignore")))
+            evidence[encoding] = (sum(map(text.count, " \r\n")), len(text.encode("ascii", "ignore")))
     best = [encoding for encoding, found in evidence.items() if found == max(evidence.values()) and any(found)]
     return best[0] if len(best) == 1 else None
 
