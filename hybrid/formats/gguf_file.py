@@ -36,6 +36,19 @@ _HASH_SAMPLES = 8
 _HASH_SAMPLE_BYTES = 4096
 
 
+def decode(raw: np.ndarray, type_name: str) -> np.ndarray:
+    """uint8 [rows, row_bytes] -> float32 [rows, width]."""
+    if not raw.size:
+        block_values, block_bytes = BLOCKS[type_name]
+        return np.empty((len(raw), raw.shape[1] // block_bytes * block_values), np.float32)
+    if type_name == "BF16":
+        return np.left_shift(raw.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+    with np.errstate(all="ignore"):  # whoever uses the values reports those that are not finite
+        if type_name in _PLAIN_TYPES:
+            return raw.view(_PLAIN_TYPES[type_name]).astype(np.float32, copy=False)
+        return dequantize(raw, GGMLQuantizationType[type_name])
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A tensor on disk, seen as `rows` rows of `width` values."""
@@ -74,16 +87,8 @@ class Tensor:
 
     def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """-> float32 [stop - start, width]."""
-        raw = self.read(start, stop)
-        if not raw.size:
-            return np.empty((len(raw), self.width), np.float32)
-        if self.type == "BF16":
-            return np.left_shift(raw.view("<u2"), 16, dtype=np.uint32).view(np.float32)
         try:
-            with np.errstate(all="ignore"):  # whoever uses the values reports those that are not finite
-                if self.type in _PLAIN_TYPES:
-                    return raw.view(_PLAIN_TYPES[self.type]).astype(np.float32, copy=False)
-                return dequantize(raw, GGMLQuantizationType[self.type])
+            return decode(self.read(start, stop), self.type)
         except NotImplementedError:
             raise HybridError(
                 f"{self.path}: the tensor {self.name} is of type {self.type}, which Hybrid cannot decode. "

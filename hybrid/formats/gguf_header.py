@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGUFValueType
 
 from hybrid.errors import HybridError
 
@@ -42,8 +42,7 @@ NUMBER_FORMATS: dict[int, str] = {
 
 _TYPE_NAMES = {kind.value: kind.name for kind in GGML_QUANT_SIZES}
 # PowerInfer forked when the integer types had the numbers that the IQ types have today.
-_POWERINFER_TYPE_NAMES = {number: name for number, name in _TYPE_NAMES.items() if number <= GGMLQuantizationType.Q8_K}
-_POWERINFER_TYPE_NAMES |= {16: "I8", 17: "I16", 18: "I32"}
+_POWERINFER_TYPE_NAMES = _TYPE_NAMES | {16: "I8", 17: "I16", 18: "I32"}
 
 _OLD_MAGICS = {b"lmgg": "GGML", b"fmgg": "GGMF", b"tjgg": "GGJT", b"algg": "GGLA"}
 
@@ -138,7 +137,7 @@ class _Parser:
         if item_kind in NUMBER_FORMATS:
             dtype = np.dtype(NUMBER_FORMATS[item_kind])
             raw = self.take(count * dtype.itemsize)
-            return np.frombuffer(raw, np.uint8) != 0 if dtype == bool else np.frombuffer(raw, dtype)
+            return np.frombuffer(raw, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(raw, dtype)
         if item_kind not in (GGUFValueType.STRING, GGUFValueType.ARRAY):
             raise self.damaged(f"the key {key!r:.100} is an array of the unknown value type {item_kind}")
         self.list_items += count

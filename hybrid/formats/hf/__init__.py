@@ -1,0 +1,1 @@
+"""Hugging Face folders, read as the GGUF that llama.cpp would convert them to."""
