@@ -1,0 +1,121 @@
+"""Fetch from the Hugging Face hub only the files that a model needs."""
+
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hybrid.errors import HybridError
+from hybrid.formats.gguf_file import SHARD_NAME
+from hybrid.formats.hf.families import find_family
+from hybrid.formats.hf.folder import OLD_TOKENIZER_FILES, SETTINGS_FILES, read_settings, shard_names, weights_entry
+from hybrid.report import log
+
+_PREFERRED_TYPES = ("Q8_0", "Q4_K_M", "Q4_0")
+_COMPANION = re.compile(r"mmproj|imatrix", re.IGNORECASE)  # GGUF files that are not language models
+_ACTIVATION_COUNTS = re.compile(r"activation/activation_\d+\.pt")
+
+
+def list_files(repo: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with _explained(repo):
+        return sorted(list_repo_files(repo))
+
+
+def is_convertible(names: list[str]) -> bool:
+    """Whether a folder or repository is used through its original weights, rather than through a GGUF in it."""
+    has_predictors = any(name.endswith(".powerinfer.gguf") for name in names)
+    return "config.json" in names and weights_entry(names) is not None and not has_predictors
+
+
+def gguf_models(names: list[str]) -> list[str]:
+    """The GGUF models among these files, each by its first shard. PowerInfer's files hide the others."""
+    models = [name for name in names if name.lower().endswith(".gguf") and not _COMPANION.search(name)]
+    models = [name for name in models if not (shard := SHARD_NAME.fullmatch(name)) or int(shard["number"]) == 1]
+    return [name for name in models if name.endswith(".powerinfer.gguf")] or models
+
+
+def find_gguf(names: list[str], tag: str) -> str | None:
+    """The model with this file name, or with this type in its name."""
+    # Q4_K must not find Q4_K_M, nor F16 BF16.
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
+    matches = [name for name in gguf_models(names) if word.search(name)]
+    return min(matches, key=lambda name: (len(name), name), default=None)
+
+
+def choose_gguf(where: str, names: list[str], tag: str | None) -> str:
+    models = gguf_models(names)
+    if not models:
+        raise HybridError(f"{where}: there is no GGUF file, and no config.json with weights. Name a language model.")
+    if tag is None and len(models) == 1:
+        return models[0]
+    for wanted in [tag] if tag else _PREFERRED_TYPES:
+        if found := find_gguf(names, wanted):
+            return found
+    problem = f"there is no {tag} file" if tag else "there are several models"
+    raise HybridError(f"{where}: {problem}. Put one of these after a colon: {', '.join(models)}.")
+
+
+def fetch_gguf(repo: str, names: list[str], model: str) -> list[Path]:
+    """The model first, then its other shards and PowerInfer's activation counts."""
+    wanted = [model]
+    if first := SHARD_NAME.fullmatch(model):
+        wanted = [f"{first['stem']}-{n:05d}-of-{first['count']}.gguf" for n in range(1, int(first["count"]) + 1)]
+    if missing := [name for name in wanted if name not in names]:
+        raise HybridError(f"{repo}: the repository lacks the shard {missing[0]}. Choose another type or repository.")
+    if model.endswith(".powerinfer.gguf"):
+        wanted += filter(_ACTIVATION_COUNTS.fullmatch, names)
+    log.info("Fetching %s from %s.", model, repo)
+    folder = _download(repo, wanted)
+    return [folder / name for name in wanted]
+
+
+def fetch_folder(repo: str, names: list[str]) -> Path:
+    """Settings come first, so that a model that cannot be converted is refused before gigabytes are fetched."""
+    entry = weights_entry(names)
+    assert entry, "the caller has checked is_convertible"
+    small = [*SETTINGS_FILES, *(() if "tokenizer.json" in names else OLD_TOKENIZER_FILES)]
+    small = [name for name in small if name in names] + ([entry] if entry.endswith(".json") else [])
+    log.info("Fetching %s.", repo)
+    folder = _download(repo, small)
+    find_family(read_settings(folder / "config.json"))
+    return _download(repo, small + shard_names(folder / entry))
+
+
+def _download(repo: str, names: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [re.sub(r"[*?[]", r"[\g<0>]", name) for name in names]
+    with _explained(repo):
+        return Path(str(snapshot_download(repo, allow_patterns=patterns)))
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled
+
+    try:
+        yield
+    except Exception as error:  # the library lets through those of its HTTP client, which changes between versions
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, GatedRepoError):
+            problem = "the model is gated. Accept its licence on its Hugging Face page, then run `hf auth login`"
+        elif status in (401, 404):
+            problem = (
+                "there is no such file or folder here, and no such model on the Hugging Face hub. "
+                "Check the name, or run `hf auth login` if the model is private"
+            )
+        elif status == 403:
+            problem = "the Hugging Face hub refuses access (HTTP 403). Check the name, your token and any proxy"
+        elif status is not None:
+            problem = f"the Hugging Face hub answered HTTP {status}. Try again later"
+        elif isinstance(error, OfflineModeIsEnabled):
+            problem = "it is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or name a local file or folder"
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            problem = f"cannot store the download: {error.strerror}. Set HF_HOME to a folder with room"
+        else:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+            problem = f"cannot reach the Hugging Face hub ({cause}). Check the network, or name a local file or folder"
+        raise HybridError(f"{repo}: {problem}.") from error
