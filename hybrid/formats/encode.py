@@ -52,17 +52,12 @@ def _encode_flat(values: np.ndarray, type_name: str) -> np.ndarray:
     if type_name in ("Q4_1", "Q5_0", "Q5_1"):
         values = np.where(np.abs(values) < _TINY, np.float32(0), values)
         return gguf.quantize(values.reshape(-1, block_values), gguf.GGMLQuantizationType[type_name])
-    blocks = np.empty((len(values) // block_values, block_bytes), np.uint8)
     if type_name == "Q6_K":
-        units = _q6_units(values)
-        _q6_k(values, units.astype(np.float32), blocks)
-        blocks.view("<f2")[:, -1] = units
-    elif type_name in ("Q8_0", "Q4_0"):
-        scales = np.empty(len(blocks), np.float32)
-        (_q8_0 if type_name == "Q8_0" else _q4_0)(values, values.view(np.int32), scales, blocks)
-        blocks.view("<f2")[:, 0] = scales  # Numba has no f16
-    else:
-        raise ValueError(f"there is no encoder for {type_name}")
+        return _q6_k(values)
+    blocks = np.empty((len(values) // block_values, block_bytes), np.uint8)
+    scales = np.empty(len(blocks), np.float32)
+    {"Q8_0": _q8_0, "Q4_0": _q4_0}[type_name](values, values.view(np.int32), scales, blocks)
+    blocks.view("<f2")[:, 0] = scales  # Numba has no f16
     return blocks
 
 
@@ -98,59 +93,52 @@ def _q4_0(values: np.ndarray, bits: np.ndarray, scales: np.ndarray, blocks: np.n
         for i in range(16):
             low = np.int32(values[np.uint64(32 * block + i)] * inverse + np.float32(8.5))
             high = np.int32(values[np.uint64(32 * block + 16 + i)] * inverse + np.float32(8.5))
-            blocks[block, 2 + i] = min(low, 15) | min(high, 15) << 4
+            blocks[block, 2 + i] = np.minimum(low, 15) | np.minimum(high, 15) << 4
 
 
-def _q6_units(values: np.ndarray) -> np.ndarray:
-    """The f16 that each block's 16 integer scales multiply. Rounded up, because it is often subnormal and coarse."""
-    wanted = np.abs(values).reshape(-1, 256).max(axis=1) / np.float32(32 * _Q6_LARGEST_SCALE)
-    units = wanted.astype("<f2")
-    return (units.view("<u2") + (units < wanted)).view("<f2")
-
-
-@njit(inline="always")
-def _q6_code(scaled: np.float32) -> np.float32:
-    return min(max(np.rint(scaled), np.float32(-32)), np.float32(31))
-
-
-@njit(nogil=True, error_model="numpy")
-def _q6_k(values: np.ndarray, units: np.ndarray, blocks: np.ndarray) -> None:
+def _q6_k(values: np.ndarray) -> np.ndarray:
     """Each group of 16 tries the integer scales near the one that just fits it, and keeps the least squared error.
 
     The candidates are scales that the format can store, so nothing is lost by rounding the winner afterwards.
     """
-    steps = np.empty(_Q6_CANDIDATES, np.float32)
-    inverses = np.empty(_Q6_CANDIDATES, np.float32)
-    errors = np.empty(_Q6_CANDIDATES, np.float32)
-    for block in range(len(units)):
-        unit = max(units[block], _TINY)
-        for i in range(192):
-            blocks[block, i] = 0
-        for group in range(16):
-            start = 256 * block + 16 * group
-            extreme = np.float32(0)
-            for i in range(16):
-                if abs(values[start + i]) > abs(extreme):
-                    extreme = values[start + i]
-            sign = -1 if extreme > 0 else 1  # so that the extreme gets the code -32
-            first = min(max(int(abs(extreme) / (np.float32(32) * unit)) - 2, 1), 128 - _Q6_CANDIDATES)
-            for c in range(len(steps)):
-                steps[c] = unit * np.float32(sign * (first + c))
-                inverses[c] = np.float32(1) / steps[c]
-                errors[c] = 0
-            for i in range(16):
-                value = values[start + i]
-                for c in range(len(steps)):
-                    miss = value - steps[c] * _q6_code(value * inverses[c])
-                    errors[c] += miss * miss
-            best = 0
-            for c in range(len(steps)):
-                if errors[c] < errors[best]:
-                    best = c
-            blocks[block, 192 + group] = sign * (first + best) & 0xFF
-            # Each half of a block is four runs of 32 codes. Runs share bytes: two their nibbles, four their top bits.
-            half, run, lane = group // 8, group // 2 % 4, 16 * (group % 2)
-            for i in range(16):
-                code = int(_q6_code(values[start + i] * inverses[best])) + 32
-                blocks[block, 64 * half + 32 * (run % 2) + lane + i] |= (code & 15) << 4 * (run // 2)
-                blocks[block, 128 + 32 * half + lane + i] |= (code >> 4) << 2 * run
+    columns = np.ascontiguousarray(values.reshape(-1, 16).T)  # [16, groups], so that vectors run across groups
+    highest, lowest = columns.max(axis=0), columns.min(axis=0)
+    step_to_fit = np.abs(np.maximum(highest, -lowest)) / np.float32(32)
+    wanted = step_to_fit.reshape(-1, 16).max(axis=1) / np.float32(_Q6_LARGEST_SCALE)
+    units = wanted.astype("<f2")
+    units = (units.view("<u2") + (units < wanted)).view("<f2")  # rounded up, since it is often subnormal and coarse
+    signs = np.where(highest > -lowest, np.float32(-1), np.float32(1))  # the extreme gets the code -32
+    group_units = np.maximum(units.astype(np.float32), _TINY).repeat(16)
+    scales = np.clip(np.floor(step_to_fit / group_units) - 2, 1, 128 - _Q6_CANDIDATES)
+    _best_q6_scales(columns, signs * group_units, scales)
+    scales *= signs
+    codes = np.clip(np.rint(values.reshape(-1, 16) / (scales * group_units)[:, None]), -32, 31) + 32
+    # Each half of a block is four runs of 32 codes. Runs share bytes: two their low nibbles, all four their top bits.
+    runs = codes.astype(np.uint8).reshape(-1, 2, 4, 32)
+    low = runs[:, :, :2] & 15 | runs[:, :, 2:] << 4
+    top = runs >> 4
+    high = top[:, :, 0] | top[:, :, 1] << 2 | top[:, :, 2] << 4 | top[:, :, 3] << 6
+    fields = (low, high, scales.astype(np.int8), units)
+    return np.concatenate([field.view(np.uint8).reshape(len(units), -1) for field in fields], axis=1)
+
+
+@njit(nogil=True, error_model="numpy")
+def _best_q6_scales(columns: np.ndarray, units: np.ndarray, scales: np.ndarray) -> None:
+    """Replace each group's first candidate in `scales` by its best one."""
+    first = scales.copy()
+    least = np.full_like(scales, np.inf)
+    steps, inverses, errors = np.empty_like(scales), np.empty_like(scales), np.empty_like(scales)
+    rounder = np.float32(1.5 * 2**23)  # adding and subtracting it rounds to an integer
+    for candidate in range(_Q6_CANDIDATES):
+        for g in range(len(scales)):
+            steps[g] = units[g] * (first[g] + np.float32(candidate))
+            inverses[g] = np.float32(1) / steps[g]
+            errors[g] = 0
+        for i in range(16):
+            for g in range(len(scales)):
+                code = min(max(columns[i, g] * inverses[g], np.float32(-32)), np.float32(31)) + rounder - rounder
+                miss = columns[i, g] - steps[g] * code
+                errors[g] += miss * miss
+        for g in range(len(scales)):
+            scales[g] = first[g] + np.float32(candidate) if errors[g] < least[g] else scales[g]
+            least[g] = min(errors[g], least[g])

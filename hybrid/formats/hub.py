@@ -21,7 +21,29 @@ def list_files(repo: str) -> list[str]:
     from huggingface_hub import list_repo_files
 
     with _explained(repo):
-        return sorted(list_repo_files(repo))
+        try:
+            return sorted(list_repo_files(repo))
+        except Exception as error:
+            names = [] if _status(error) else _downloaded_files(repo)
+            if not (is_convertible(names) or gguf_models(names)):
+                raise
+    log.warning("The Hugging Face hub is out of reach, so the files of %s that were fetched earlier are used.", repo)
+    return names
+
+
+def _downloaded_files(repo: str) -> list[str]:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(str(snapshot_download(repo, allow_patterns=["config.json"], local_files_only=True)))
+    except OSError:
+        return []
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _status(error: Exception) -> int | None:
+    """The HTTP status, if the hub answered at all."""
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def is_convertible(names: list[str]) -> bool:
@@ -99,7 +121,7 @@ def _explained(repo: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the library lets through those of its HTTP client, which changes between versions
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = _status(error)
         if isinstance(error, GatedRepoError):
             problem = "the model is gated. Accept its licence on its Hugging Face page, then run `hf auth login`"
         elif status in (401, 404):

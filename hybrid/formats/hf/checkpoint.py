@@ -58,12 +58,14 @@ def _safetensors(reader: Reader) -> Iterator[tuple[str, Rows]]:
     try:
         header = json.loads(reader.read(8, header_bytes).tobytes())
         header.pop("__metadata__", None)
-        entries = [(name, str(e["dtype"]), tuple(e["shape"]), *e["data_offsets"]) for name, e in header.items()]
-        for name, dtype, shape, start, stop in entries:
+        for name, entry in header.items():
+            dtype, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+            if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
+                raise damaged
             if dtype not in _SAFETENSORS_TYPES:
                 raise _unreadable_type(reader.path, name, dtype)
             tensor = Tensor(name, _SAFETENSORS_TYPES[dtype], shape or (1,), reader, 8 + header_bytes + start)
-            if not all(type(n) is int and n >= 0 for n in (*shape, start, stop)) or stop - start != tensor.nbytes:
+            if stop - start != tensor.nbytes:
                 raise damaged
             if 8 + header_bytes + stop > reader.size:
                 raise incomplete

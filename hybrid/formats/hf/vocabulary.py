@@ -153,7 +153,7 @@ def _added_tokens(folder: Path, tokenizer: Settings, settings: Settings) -> dict
 
 def _special_ids(folder: Path, config: Settings, named: dict[str, int | None], size: int) -> dict[str, int]:
     generation = read_settings(folder / "generation_config.json", optional=True)
-    keys = {}
+    keys: dict[str, int] = {}
     for role, name in _ROLES.items():
         found = [named.get(role)]
         for settings in (generation, config):
