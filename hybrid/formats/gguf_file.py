@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -87,8 +88,15 @@ class Tensor:
 
     def floats(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """-> float32 [stop - start, width]."""
+        return self._decoded(self.read(start, stop))
+
+    def take(self, rows: Iterable[int]) -> np.ndarray:
+        """-> float32 [rows, width]."""
+        return self._decoded(np.concatenate([self.read(row, row + 1) for row in rows]))
+
+    def _decoded(self, raw: np.ndarray) -> np.ndarray:
         try:
-            return decode(self.read(start, stop), self.type)
+            return decode(raw, self.type)
         except NotImplementedError:
             raise HybridError(
                 f"{self.path}: the tensor {self.name} is of type {self.type}, which Hybrid cannot decode. "

@@ -1,0 +1,1 @@
+"""The Numba kernels, and the back end that queues them."""

@@ -1,0 +1,257 @@
+"""Causal attention over the rounded cache, for a few queries of one KV head at a time."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
+
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.arithmetic import BLOCK, CACHE_TYPES, CacheType
+from hybrid.kernels.cpu.cache import Cache, cell_bytes, head_factor, line_reader
+from hybrid.kernels.cpu.compiler import Kernel, int32s, int64s
+from hybrid.kernels.cpu.memory import LINE, Rows
+from hybrid.kernels.cpu.simd import (
+    dot_pairs,
+    exp,
+    exponent,
+    fixed_point,
+    from_fixed_point,
+    inside,
+    load_within,
+    power_of_two,
+    prefetch,
+    rint,
+    zeros,
+)
+from hybrid.kernels.cpu.vector import (
+    F32,
+    I16,
+    I32,
+    I64,
+    Operand,
+    Value,
+    Variable,
+    constant,
+    given,
+    load,
+    loop,
+    maximum,
+    minimum,
+    select,
+    store,
+    target,
+    traced,
+    when,
+)
+
+TILE = 4  # queries that share each read of the cache
+_HEAD_BYTES = 4 * spec.MAX_HEAD_SIZE
+_PREFETCH_BYTES = 4096
+
+
+class AttendArgs(NamedTuple):
+    cache: Cache
+    q: Rows
+    out: Rows
+    places: Rows
+    sinks: int  # float32 [heads], or 0
+    group: int  # query heads per KV head
+    window: int
+    queries: int  # per KV head: tokens x group
+    pieces: int  # items per KV head
+    scale: float
+
+
+def scratch_bytes(capacity: int) -> int:
+    return LINE * 4 + TILE * (LINE + 2 * _HEAD_BYTES + 7 * capacity + 3 * LINE)
+
+
+class _Query:
+    """One query's place in the batch, and its part of the thread's scratch."""
+
+    def __init__(self, a: AttendArgs, kv_head: Value, index: Value, memory: Value) -> None:
+        self.token, self.head = index // a.group, kv_head * a.group + index % a.group
+        self.stop = load(a.places.start + self.token * a.places.stride + 4, I32).to(I64) + 1
+        self.first = select(given(a.window), maximum(self.stop - a.window, 0), 0)
+        self.score_scale, self.out_scale, self.total = memory, memory + 4, memory + 8
+        self.codes = memory + LINE  # int16 [head]
+        self.sums = self.codes + _HEAD_BYTES  # int32 [head]
+        self.scores = self.sums + _HEAD_BYTES  # float32 [positions]
+        self.weights = self.scores + 4 * a.cache.capacity + LINE  # int16 [positions]
+        self.factors = self.weights + 2 * a.cache.capacity + LINE  # one per tile of positions
+
+
+def _query(a: AttendArgs, kv_head: Value, first: Value, r: Operand, scratch: Value) -> _Query:
+    return _Query(a, kv_head, first + r, scratch + 4 * LINE + r * (4 * LINE + 2 * _HEAD_BYTES + 7 * a.cache.capacity))
+
+
+@Kernel
+def attend(item: int, scratch: int, a: AttendArgs) -> int:
+    kv_head, piece = item // a.pieces, a.pieces - 1 - item % a.pieces  # late queries cost most, so go first
+    index, stop = piece * a.queries // a.pieces, (piece + 1) * a.queries // a.pieces
+    failed, span = 0, int64s(scratch)
+    while index < stop:
+        slot = int32s(a.places.start + index // a.group * a.places.stride)[0]
+        count, span[0], span[1] = 0, a.cache.capacity, 0
+        while count < TILE and index + count < stop:
+            if int32s(a.places.start + (index + count) // a.group * a.places.stride)[0] != slot:
+                break
+            failed |= _prepare(a, kv_head, index, count, scratch)
+            count += 1
+        start = (slot * a.cache.heads + kv_head) * a.cache.capacity
+        _scores(a, kv_head, index, count, scratch, start)
+        for r in range(count):
+            _softmax(a, kv_head, index, r, scratch, start)
+        _weigh_values(a, kv_head, index, count, scratch, start)
+        for r in range(count):
+            _finish(a, kv_head, index, r, scratch)
+        index += count
+    return failed
+
+
+def _span(scratch: Value) -> tuple[Value, Value]:
+    """The tiles of positions that any of the current queries sees."""
+    return load(scratch, I64), load(scratch + 8, I64)
+
+
+@traced
+def _prepare(a: AttendArgs, kv_head: Value, index: Value, r: Value, scratch: Value) -> Value:
+    q, size = _query(a, kv_head, index, r, scratch), a.cache.head_size
+    x = a.q.start + q.token * a.q.stride + 4 * q.head * size
+    factor, failed = head_factor(x, size, by_length=True)
+    store(q.score_scale, 1.0 / factor * a.scale)
+    for i in loop(0, a.cache.blocks * BLOCK, target.isa.lanes):
+        store(q.codes + 2 * i, rint(load_within(x, i, size) * factor).to(I16))
+        store(q.sums + 4 * i, zeros(target.isa.lanes))
+    first, stop = _span(scratch)
+    store(scratch, minimum(first, q.first // BLOCK))
+    store(scratch + 8, maximum(stop, (q.stop + BLOCK - 1) // BLOCK))
+    return failed
+
+
+def _for_each_count(
+    a: AttendArgs, kv_head: Value, index: Value, count: Value, scratch: Value, body: Callable[[list[_Query]], None]
+) -> None:
+    for n in range(1, TILE + 1):
+        with when(count.equals(n)):
+            body([_query(a, kv_head, index, r, scratch) for r in range(n)])
+
+
+def _cell_dots(
+    kind: CacheType, cell: Value, lane: Value, of_keys: bool, pairs: list[Value], totals: list[list[Value]]
+) -> list[list[Value]]:
+    """totals[query][vector] + the sum over a cell's lines of line x that query's pair, for two vectors of lanes."""
+    lanes = target.isa.lanes
+    readers = [line_reader(kind, cell, lane + n * lanes, of_keys) for n in range(2)]
+    passes = BLOCK // (2 * lanes)
+    for offset in range(0, cell_bytes(kind) // passes, LINE):
+        prefetch(cell + _PREFETCH_BYTES + offset + lane * cell_bytes(kind) // BLOCK)
+    for line in range(16):
+        vectors = [read(line) for read in readers]
+        totals = [
+            [
+                dot_pairs(total, vector, load(pair + 4 * line, I32).splat(lanes))
+                for total, vector in zip(row, vectors, strict=True)
+            ]
+            for row, pair in zip(totals, pairs, strict=True)
+        ]
+    return totals
+
+
+@traced
+def _scores(a: AttendArgs, kv_head: Value, index: Value, count: Value, scratch: Value, start: Value) -> None:
+    kind, lanes, keys = CACHE_TYPES[target.options[0]], target.isa.lanes, a.cache.keys
+
+    def body(queries: list[_Query]) -> None:
+        first, stop = _span(scratch)
+        for position in loop(first * BLOCK, stop * BLOCK, 2 * lanes):
+            totals = [[Variable(zeros(lanes)) for _ in range(2)] for _ in queries]
+            for block in loop(0, a.cache.blocks):
+                cell = keys.cells + ((start + position) // BLOCK * a.cache.blocks + block) * cell_bytes(kind)
+                pairs = [q.codes + 2 * BLOCK * block for q in queries]
+                dots = _cell_dots(kind, cell, position % BLOCK, True, pairs, [[t.value for t in row] for row in totals])
+                for r, row in enumerate(totals):
+                    row[0].value, row[1].value = dots[r]
+            for q, row in zip(queries, totals, strict=True):
+                for n, total in enumerate(row):
+                    at = 4 * (position + n * lanes)
+                    score = total.value.to(F32) * load(keys.scales + 4 * start + at, F32, lanes)
+                    store(q.scores + at, score * load(q.score_scale, F32))
+
+    _for_each_count(a, kv_head, index, count, scratch, body)
+
+
+@traced
+def _softmax(a: AttendArgs, kv_head: Value, index: Value, r: Value, scratch: Value, start: Value) -> None:
+    """Scores -> int16 weights with a factor per tile, and the scale of their sum."""
+    q, lanes, (first, stop) = _query(a, kv_head, index, r, scratch), target.isa.lanes, _span(scratch)
+    hidden = constant(float("-inf"), F32)
+    for edge in ((first * BLOCK, q.first), (q.stop // lanes * lanes, stop * BLOCK)):
+        for i in loop(*edge, lanes):
+            score = select(inside(i, lanes, q.first), hidden, load(q.scores + 4 * i, F32, lanes))
+            store(q.scores + 4 * i, select(inside(i, lanes, q.stop), score, hidden))
+    sink = Variable(hidden)
+    with when(given(a.sinks)):
+        sink.value = load(a.sinks + 4 * q.head, F32)
+    best = Variable(sink.value.splat(lanes))
+    for i in loop(first * BLOCK, stop * BLOCK, BLOCK):
+        best.value = maximum(
+            best.value, reduce(maximum, [load(q.scores + 4 * (i + n), F32, lanes) for n in range(0, BLOCK, lanes)])
+        )
+    top_score = best.value.max()
+
+    total = Variable(constant(0, I64, lanes))
+    for i in loop(first * BLOCK, stop * BLOCK, lanes):
+        p = exp(load(q.scores + 4 * i, F32, lanes) - top_score)
+        total.value += fixed_point(p)
+        store(q.scores + 4 * i, p * load(a.cache.values.scales + 4 * (start + i), F32, lanes))
+    store(
+        q.total, from_fixed_point(total.value.sum() + fixed_point(exp((sink.value - top_score).splat(lanes))).lane(0))
+    )
+
+    top = Variable(constant(spec.MIN_TOP_EXPONENT, I32))
+    for tile in loop(first, stop):
+        places = [tile * BLOCK + n for n in range(0, BLOCK, lanes)]
+        weights = [load(q.scores + 4 * i, F32, lanes) for i in places]
+        e = maximum(exponent(reduce(maximum, [w.view(I32) for w in weights]).max()), spec.MIN_BLOCK_EXPONENT)
+        for i, w in zip(places, weights, strict=True):
+            store(q.weights + 2 * i, rint(w * power_of_two(spec.PROBABILITY_BITS - e)).to(I16))
+        store(q.factors + 4 * tile, e)
+        top.value = maximum(top.value, e)
+
+    mass = Variable(zeros(lanes))
+    for tile in loop(first, stop, lanes):
+        drop = minimum(top.value - load(q.factors + 4 * tile, I32, lanes), 31)
+        mass.value += select(inside(tile, lanes, stop), constant(1 << spec.MASS_BITS, I32) >> drop, 0)
+    unit = top.value + exponent(maximum(mass.value.sum(), 1 << spec.MASS_BITS).to(F32)) - (spec.MASS_BITS - 1)
+    for tile in loop(first, stop, lanes):
+        e = load(q.factors + 4 * tile, I32, lanes)
+        store(q.factors + 4 * tile, power_of_two(maximum(e - unit, spec.MIN_BLOCK_EXPONENT)))
+    store(q.out_scale, power_of_two(unit - spec.PROBABILITY_BITS))
+
+
+@traced
+def _weigh_values(a: AttendArgs, kv_head: Value, index: Value, count: Value, scratch: Value, start: Value) -> None:
+    kind, lanes = CACHE_TYPES[target.options[1]], target.isa.lanes
+
+    def body(queries: list[_Query]) -> None:
+        for tile in loop(*_span(scratch)):
+            for i in loop(0, a.cache.blocks * BLOCK, 2 * lanes):
+                cell = a.cache.values.cells + ((start // BLOCK + tile) * a.cache.blocks + i // BLOCK) * cell_bytes(kind)
+                pairs = [q.weights + 2 * BLOCK * tile for q in queries]
+                dots = _cell_dots(kind, cell, i % BLOCK, False, pairs, [[zeros(lanes)] * 2] * len(queries))
+                for q, row in zip(queries, dots, strict=True):
+                    for n, dot in enumerate(row):
+                        at = q.sums + 4 * (i + n * lanes)
+                        store(at, load(at, I32, lanes) + rint(dot.to(F32) * load(q.factors + 4 * tile, F32)))
+
+    _for_each_count(a, kv_head, index, count, scratch, body)
+
+
+@traced
+def _finish(a: AttendArgs, kv_head: Value, index: Value, r: Value, scratch: Value) -> None:
+    """Write exactly one head, since the next belongs to another thread."""
+    q, size = _query(a, kv_head, index, r, scratch), a.cache.head_size
+    out, whole = a.out.start + q.token * a.out.stride + 4 * q.head * size, size // target.isa.lanes * target.isa.lanes
+    for lanes, first, stop in ((target.isa.lanes, 0, whole), (0, whole, size)):
+        for i in loop(first, stop, lanes or 1):
+            store(out + 4 * i, load(q.sums + 4 * i, I32, lanes).to(F32) * load(q.out_scale, F32) / load(q.total, F32))

@@ -1,0 +1,45 @@
+"""The heart of every matrix product: integer dots of blocks, each scaled and rounded by itself."""
+
+from collections.abc import Callable
+
+from hybrid.kernels.cpu.rounding import record_words
+from hybrid.kernels.cpu.simd import ByteDot, PairDot, rint, zeros
+from hybrid.kernels.cpu.vector import F32, Value, Variable
+from hybrid.kernels.cpu.weight_types import Cell
+
+Input = Callable[[int], Value]
+"""The index of a word in the records that meet a cell -> that word, as an int32 vector."""
+
+
+def add_terms(cells: list[Cell], inputs: list[Input], totals: list[list[Variable]]) -> None:
+    """totals[input][cell] += the terms of that cell's blocks. Each word is decoded once for all inputs."""
+    kind, lanes = cells[0].kind, cells[0].lanes
+    group_words = kind.words // kind.groups
+    for index, blocks in enumerate(zip(*(kind.decode(cell) for cell in cells), strict=True)):
+        record = index * record_words(kind)
+        sums: dict[tuple[int, int], Value] = {}
+        for g in range(kind.groups):
+            sum_word = record + kind.words + 1 + g
+            dots = []
+            for word in inputs:
+                start = word(sum_word) if kind.zero else zeros(lanes)
+                dots.append([PairDot(start) if kind.wide else ByteDot(start, kind.largest_code) for _ in blocks])
+            for k in _word_order(g * group_words, group_words):
+                codes = [block.codes(k) for block in blocks]
+                for word, row in zip(inputs, dots, strict=True):
+                    x = word(record + k)
+                    for dot, code in zip(row, codes, strict=True):
+                        dot.add(code, x)
+            for t, word in enumerate(inputs):
+                for r, block in enumerate(blocks):
+                    part = dots[t][r].result().to(F32) * block.scales[g]
+                    if block.minimums:
+                        part += word(sum_word).view(F32) * block.minimums[g]
+                    sums[t, r] = sums[t, r] + part if g else part
+                    if g == kind.groups - 1:
+                        totals[t][r].value += rint(sums[t, r] * word(record + kind.words).view(F32))
+
+
+def _word_order(first: int, count: int) -> list[int]:
+    """Words k and k + 4 often share their bytes, so they go together and free their register early."""
+    return sorted(range(first, first + count), key=lambda k: (k // 8, k % 4))

@@ -1,0 +1,223 @@
+"""The CPU's part of an FFN: whole experts or runs of neurons in tiles, or single neurons in rows."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.arithmetic import BLOCK, ceil_div, round_up
+from hybrid.kernels.cpu.activation import (
+    ActivateArgs,
+    BiasArgs,
+    CountArgs,
+    WantArgs,
+    activate,
+    add_expert_biases,
+    count_active,
+    want_neurons,
+)
+from hybrid.kernels.cpu.compiler import Kernel
+from hybrid.kernels.cpu.linear import direct_routes, load_matrix, multiply, round_input, round_inputs
+from hybrid.kernels.cpu.memory import NO_ROWS, PANEL_ROWS, Buffer, Rows, address, aligned, padded
+from hybrid.kernels.cpu.neurons import LONGEST_RUN, AddArgs, DotArgs, RowMajor, add_scratch_bytes, rows_add, rows_dot
+from hybrid.kernels.cpu.packing import Packed, Packer, exponents
+from hybrid.kernels.cpu.queue import Queue
+from hybrid.kernels.cpu.rounding import Rounded
+from hybrid.kernels.cpu.routing import Routes, SortArgs, sort_by_expert
+from hybrid.kernels.cpu.rowwise import FoldArgs, fold_shares
+from hybrid.kernels.interface import FfnWeights, Ids, Linear, Selection
+
+_ITEM_BYTES_ONE, _ITEM_BYTES_BATCH = 1 << 22, 1 << 19
+
+
+def _rows(buffer: Buffer | None) -> Rows:
+    return NO_ROWS if buffer is None else buffer.rows
+
+
+class Part:
+    """What both layouts share: which experts are here, and how often each is called."""
+
+    def __init__(self, weights: FfnWeights, neuron_ids: Ids) -> None:
+        self.weights = weights
+        self.expert_ids = np.unique(neuron_ids // weights.neurons)
+        self._local_ids = np.full(weights.experts, -1, np.int32)
+        self._local_ids[self.expert_ids] = np.arange(len(self.expert_ids))
+        self.calls = aligned((len(self.expert_ids),), np.int64)
+        self._bias = None
+        if weights.down.bias is not None:  # it goes with the expert's first neuron
+            owned = np.isin(self.expert_ids * weights.neurons, neuron_ids)
+            self._bias = padded(weights.down.bias[self.expert_ids] * owned[:, None])
+
+    def run(self, queue: Queue, x: Buffer, selection: Selection) -> Buffer:
+        routes = self._routes(queue, x.count, selection)
+        share = self._share(queue, x, routes, selection)
+        if self._bias is not None:
+            queue.call(
+                add_expert_biases, (), BiasArgs(share.rows, routes, address(self._bias), self._bias.shape[1]), x.count
+            )
+        return share
+
+    def _routes(self, queue: Queue, tokens: int, selection: Selection) -> Routes:
+        if selection.experts is None or selection.weights is None:
+            queue.program.counters.append((self.calls, tokens))
+            return direct_routes(queue, tokens)
+        experts, used = len(self.expert_ids), selection.experts.width
+        routes = Routes(experts, used, queue.words(experts + 1), *(queue.words(tokens * used) for _ in range(4)))
+        arguments = SortArgs(
+            routes,
+            selection.experts.rows,
+            selection.weights.rows,
+            tokens,
+            address(self._local_ids),
+            address(self.calls),
+        )
+        queue.call(sort_by_expert, (), arguments, 1, "rowwise" if tokens == 1 else "after", scratch_bytes=4 * experts)
+        return routes
+
+    def _share(self, queue: Queue, x: Buffer, routes: Routes, selection: Selection) -> Buffer:
+        raise NotImplementedError
+
+    def reads(self) -> Ids:
+        raise NotImplementedError
+
+
+class TiledPart(Part):
+    def __init__(self, packer: Packer, weights: FfnWeights, unit_ids: Ids) -> None:
+        ids = weights.neuron_ids(unit_ids)
+        super().__init__(weights, ids)
+        self._units = len(unit_ids)
+        self._inputs = [load_matrix(packer, m, ids.reshape(len(self.expert_ids), -1)) for m in weights.matrices[:-1]]
+        out_rows = self.expert_ids[:, None] * weights.width + np.arange(weights.width)
+        blocks = np.unique(ids // BLOCK) if weights.experts == 1 else None
+        self._down = load_matrix(packer, weights.down, out_rows, down=True, blocks=blocks)
+
+    def _share(self, queue: Queue, x: Buffer, routes: Routes, selection: Selection) -> Buffer:
+        rounded = round_inputs(queue, x, [matrix.packed for matrix in self._inputs])
+        hidden, *up = (
+            multiply(queue, matrix, rounded[i], routes, x.count, "beside" if i else "after")
+            for i, matrix in enumerate(self._inputs)
+        )
+        arguments = ActivateArgs(hidden.rows, _rows(up[0] if up else None), routes, 0, 0, NO_ROWS)
+        for stage in ("gate", "up") if up else ("only",):
+            queue.call(activate, (self.weights.activation, stage), arguments, hidden.count)
+        codes = round_input(queue, hidden, self._down.packed, self._down, self.weights.unit_neurons)
+        return multiply(queue, self._down, codes, routes, x.count, share=True)
+
+    def reads(self) -> Ids:
+        return np.broadcast_to(self.calls, (len(self.weights.matrices), self._units)).copy()
+
+
+class NeuronPart(Part):
+    def __init__(self, packer: Packer, weights: FfnWeights, unit_ids: Ids) -> None:
+        super().__init__(weights, unit_ids)
+        self._ids = unit_ids
+        self._first_rows = np.searchsorted(unit_ids, self.expert_ids * weights.neurons).astype(np.int32)
+        counts = np.diff(self._first_rows, append=len(unit_ids))
+        self._width = int(counts.max())
+        self._pitch = round_up(self._width, PANEL_ROWS)
+        self._present = np.arange(self._pitch) < counts[:, None]
+        self._keeps: list[NDArray[np.generic]] = []
+        self._neuron_ids = self._spread((unit_ids + 1).astype(np.int32))
+        self._keeps[-1] -= 1
+        self._matrices = [self._load(packer, linear) for linear in weights.matrices]
+        self._thresholds = [
+            0 if t is None else self._spread(t.ravel()[unit_ids])
+            for t in (weights.gate_thresholds, weights.hidden_thresholds)
+        ]
+        self._counts = aligned((len(self._matrices), *self._present.shape), np.int64)
+
+    def _spread(self, values: NDArray[np.generic]) -> int:
+        """The address of a value per neuron, laid out as [experts, pitch]."""
+        self._keeps.append(aligned(self._present.shape, values.dtype))
+        self._keeps[-1][self._present] = values
+        return address(self._keeps[-1])
+
+    def _load(self, packer: Packer, linear: Linear) -> tuple[Packed, RowMajor]:
+        down = linear is self.weights.down
+        packed = packer.row_major(linear, self._ids, scales_only=down)
+        sizes = (
+            packed.bounds * np.float32(spec.COEFFICIENT_MARGIN) if down else exponents(packed.bounds, spec.MIN_EXPONENT)
+        )
+        bias = 0 if down or linear.bias is None else self._spread(linear.bias.ravel()[self._ids])
+        row_bytes = packed.data.shape[1]
+        cells = row_bytes // (packed.lanes * packed.kind.size)
+        return packed, RowMajor(
+            address(packed.data), row_bytes, cells, address(self._first_rows), self._pitch, self._spread(sizes), bias
+        )
+
+    def _share(self, queue: Queue, x: Buffer, routes: Routes, selection: Selection) -> Buffer:
+        rounded = round_inputs(queue, x, [packed for packed, _ in self._matrices[:-1]], row_major=True)
+        wanted, positions = queue.buffer(x.count * routes.used, self._width), _rows(selection.positions)
+        arguments = WantArgs(
+            wanted.rows,
+            routes,
+            self._neuron_ids,
+            self._pitch,
+            _rows(selection.scores),
+            positions,
+            float(self.weights.score_threshold),
+        )
+        queue.call(want_neurons, (), arguments, wanted.count)
+
+        def step(stage: str, up: Buffer | None, thresholds: int) -> None:
+            arguments = ActivateArgs(hidden.rows, _rows(up), routes, thresholds, self._pitch, positions)
+            queue.call(activate, (self.weights.activation, stage), arguments, hidden.count)
+
+        hidden = self._dot(queue, 0, rounded[0], routes, wanted)
+        if self.weights.gate:
+            step("gate", None, self._thresholds[0])
+            step("up", self._dot(queue, 1, rounded[1], routes, hidden), self._thresholds[1])
+        else:
+            step("only", None, self._thresholds[1])
+        return self._add(queue, routes, hidden, x.count)
+
+    def _launch(
+        self,
+        queue: Queue,
+        kernel: Kernel,
+        index: int,
+        arguments: DotArgs | AddArgs,
+        items: int,
+        active: Buffer,
+        scratch_bytes: int,
+    ) -> None:
+        packed = self._matrices[index][0]
+        queue.call(kernel, (packed.type, packed.lanes), arguments, items, "after", scratch_bytes=scratch_bytes)
+        queue.call(
+            count_active,
+            (),
+            CountArgs(active.rows, arguments.routes, address(self._counts[index]), self._pitch),
+            1,
+            "beside",
+        )
+
+    def _dot(self, queue: Queue, index: int, x: Rounded, routes: Routes, wanted: Buffer) -> Buffer:
+        matrix, out = self._matrices[index][1], queue.buffer(wanted.count, self._width)
+        ideal = _ITEM_BYTES_ONE // routes.used if wanted.count == routes.used else _ITEM_BYTES_BATCH
+        items = queue.items(self._width * matrix.row_bytes, ideal, ceil_div(self._width, 16))
+        self._launch(
+            queue,
+            rows_dot,
+            index,
+            DotArgs(matrix, x, routes, wanted.rows, out.rows, items),
+            items,
+            wanted,
+            4 * self._pitch + 4,
+        )
+        return out
+
+    def _add(self, queue: Queue, routes: Routes, hidden: Buffer, tokens: int) -> Buffer:
+        packed, matrix = self._matrices[-1]
+        slices = queue.threads // np.gcd(queue.threads, tokens).item() if tokens < 2 * queue.threads else 1
+        out = queue.buffer(tokens * slices, self.weights.width, np.int64)
+        longest_run = min(LONGEST_RUN, (1 << 31 - spec.COEFFICIENT_BITS) // spec.PEAK_CODE[packed.type])
+        scratch_bytes = add_scratch_bytes(matrix.cells * packed.lanes * BLOCK, routes.used * self._width)
+        arguments = AddArgs(matrix, routes, hidden.rows, out.rows, slices, packed.lanes, longest_run)
+        self._launch(queue, rows_add, -1, arguments, out.count, hidden, scratch_bytes)
+        if slices == 1:
+            return out
+        share = queue.buffer(tokens, out.width, np.int64)
+        queue.call(fold_shares, (), FoldArgs(share.rows, out.rows, slices, 0), tokens)
+        return share
+
+    def reads(self) -> Ids:
+        return self._counts[:, self._present]

@@ -1,0 +1,101 @@
+"""Launches matrix products: rounds the input for the weights' type, and cuts the work into items."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.arithmetic import BLOCK, ceil_div, round_up
+from hybrid.kernels.cpu.matmul import MatmulArgs, Tiled, matmul
+from hybrid.kernels.cpu.memory import LINE, Buffer, address, padded
+from hybrid.kernels.cpu.packing import Packed, Packer, exponents
+from hybrid.kernels.cpu.pool import Order
+from hybrid.kernels.cpu.queue import Queue
+from hybrid.kernels.cpu.rounding import InterleaveArgs, RoundArgs, Rounded, interleave_row, record_words, round_row
+from hybrid.kernels.cpu.routing import Routes
+from hybrid.kernels.cpu.simd import centres_bytes
+from hybrid.kernels.interface import Ids, Linear
+
+# With one token, every item starts on a cold cache, so few are best. A batch reuses an item's weights from L2.
+_ITEM_BYTES_ONE, _ITEM_BYTES_BATCH = 1 << 21, 1 << 18
+
+
+@dataclass(frozen=True)
+class Matrix:
+    packed: Packed
+    tiled: Tiled
+    rows: int
+    top_exponent: int
+    keeps: tuple[object, ...]
+
+
+def load_matrix(packer: Packer, linear: Linear, row_ids: Ids, down: bool = False, blocks: Ids | None = None) -> Matrix:
+    """`row_ids` is [experts, rows]. A down matrix's bias is left to the caller."""
+    packed = packer.tiled(linear, row_ids, blocks)
+    sizes = padded(exponents(packed.bounds, spec.MIN_DOWN_ROW_EXPONENT if down else spec.MIN_EXPONENT).ravel())
+    bias = None if down or linear.bias is None else padded(linear.bias.ravel()[row_ids], packed.bounds.shape[1])
+    shape = (len(row_ids), len(packed.data) // len(row_ids), packer.panel_rows, packed.data.shape[1])
+    tiled = Tiled(address(packed.data), address(sizes), address(bias), *shape)
+    return Matrix(packed, tiled, row_ids.shape[1], int(sizes[: packed.bounds.size].max()), (sizes, bias))
+
+
+def direct_routes(queue: Queue, tokens: int) -> Routes:
+    """Every token goes through the one expert."""
+    identity = queue.table(np.arange(tokens))
+    return Routes(1, 1, queue.table([0, tokens]), identity, queue.table(np.zeros(tokens)), 0, identity)
+
+
+def _rounded(queue: Queue, rows: int, blocks: int, unit_blocks: int, record_bytes: int) -> Rounded:
+    stride = round_up(blocks * record_bytes + 4 * ceil_div(blocks, unit_blocks), 2 * LINE) + LINE
+    return Rounded(address(queue.arena.take(rows * stride)), stride, blocks, unit_blocks, blocks * record_bytes)
+
+
+def round_input(queue: Queue, x: Buffer, packed: Packed, down: Matrix | None = None, unit: int = 0) -> Rounded:
+    """For a down matrix, each `unit` of neurons gets an exponent of its own."""
+    kind, blocks = packed.kind, ceil_div(x.width, BLOCK)
+    out = _rounded(queue, x.count, blocks, ceil_div(unit, BLOCK) or blocks, 4 * record_words(kind))
+    zero = 0 if centres_bytes(queue.isa, kind.largest_code) else kind.zero
+    limits = (
+        (spec.MIN_DOWN_INPUT_EXPONENT, spec.MAX_SHARE_EXPONENT - down.top_exponent)
+        if down
+        else (spec.MIN_EXPONENT, 127)
+    )
+    queue.call(round_row, (kind.wide, kind.groups, kind.has_minimum), RoundArgs(x.rows, out, zero, *limits), x.count)
+    return out
+
+
+def round_inputs(queue: Queue, x: Buffer, matrices: list[Packed], row_major: bool = False) -> list[Rounded]:
+    """`x` as each matrix needs it, rounded once for each type."""
+    by_type: dict[str, Rounded] = {}
+    for packed in matrices:
+        if packed.type not in by_type:
+            plain = round_input(queue, x, packed)
+            by_type[packed.type] = _interleave(queue, plain, x.count, packed) if row_major else plain
+    return [by_type[packed.type] for packed in matrices]
+
+
+def _interleave(queue: Queue, plain: Rounded, rows: int, packed: Packed) -> Rounded:
+    words, cell_blocks = record_words(packed.kind), packed.kind.values // BLOCK
+    blocks = round_up(plain.blocks, cell_blocks * packed.lanes)
+    out = _rounded(queue, rows, blocks, blocks, 4 * words)
+    queue.call(
+        interleave_row, (), InterleaveArgs(plain, out, cell_blocks * words, plain.blocks * words, packed.lanes), rows
+    )
+    return out
+
+
+def multiply(
+    queue: Queue, matrix: Matrix, x: Rounded, routes: Routes, tokens: int, order: Order = "after", share: bool = False
+) -> Buffer:
+    """A row for each entry; or, as a `share`, the entries' rows added up for each token."""
+    entries = tokens * routes.used
+    out = queue.buffer(tokens, matrix.rows, np.int64) if share else queue.buffer(entries, matrix.rows)
+    expert_bytes, identity = matrix.packed.data.size // routes.experts, queue.table(np.arange(entries))
+    if tokens == 1:
+        items = queue.items(expert_bytes * min(routes.used, routes.experts), _ITEM_BYTES_ONE, matrix.tiled.panels)
+    else:
+        items = queue.items(expert_bytes, _ITEM_BYTES_BATCH, matrix.tiled.panels)
+    rows = (identity, routes.token_of) if share else (routes.token_of, identity)
+    arguments = MatmulArgs(matrix.tiled, x, out.rows, routes.starts, *rows, items, tokens if share else 0)
+    queue.call(matmul, (matrix.packed.type,), arguments, items, order)
+    return out

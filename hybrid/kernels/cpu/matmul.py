@@ -1,0 +1,131 @@
+"""Products with tiled matrices, for one token or many, and for one matrix or a stack of experts."""
+
+from typing import NamedTuple
+
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.cpu.compiler import Kernel, int32s, int64s
+from hybrid.kernels.cpu.dot import Input, add_terms
+from hybrid.kernels.cpu.memory import LINE, Rows
+from hybrid.kernels.cpu.packing import PANEL_TILES
+from hybrid.kernels.cpu.rounding import Rounded, record_words
+from hybrid.kernels.cpu.simd import power_of_two, prefetch, zeros
+from hybrid.kernels.cpu.vector import (
+    F32,
+    I32,
+    I64,
+    Value,
+    Variable,
+    constant,
+    given,
+    load,
+    loop,
+    minimum,
+    store,
+    target,
+    traced,
+    when,
+)
+from hybrid.kernels.cpu.weight_types import WEIGHT_TYPES, Cell
+
+import os
+
+_PREFETCH_BYTES = int(os.environ.get("PF", 2048))
+
+
+class Tiled(NamedTuple):
+    data: int
+    exponents: int  # int32 [experts, panels x rows]
+    bias: int  # float32, likewise, or 0
+    experts: int
+    panels: int
+    panel_rows: int
+    cells: int
+
+
+class MatmulArgs(NamedTuple):
+    """Entry i, from starts[e] to starts[e + 1], takes row in_rows[i] through expert e to row out_rows[i]."""
+
+    matrix: Tiled
+    x: Rounded
+    out: Rows
+    starts: int
+    in_rows: int
+    out_rows: int
+    items: int
+    share_rows: int  # if not 0, `out` is an int64 share with this many rows, which the entries add up in
+
+
+@Kernel
+def matmul(item: int, scratch: int, a: MatmulArgs) -> int:
+    """An item is a range of panels in every expert, so no two threads write the same value."""
+    first, stop = item * a.matrix.panels // a.items, (item + 1) * a.matrix.panels // a.items
+    for row in range(a.share_rows):
+        share = int64s(a.out.start + row * a.out.stride + 8 * first * a.matrix.panel_rows)
+        for i in range((stop - first) * a.matrix.panel_rows):
+            share[i] = 0
+    starts = int32s(a.starts)
+    for expert in range(a.matrix.experts):
+        entry = starts[expert] + 0
+        while entry < starts[expert + 1]:
+            entry += _some_entries(a, expert, first, stop, entry, starts[expert + 1] - entry)
+    return 0
+
+
+@traced
+def _some_entries(a: MatmulArgs, expert: Value, first: Value, stop: Value, entry: Value, left: Value) -> Value:
+    """Compute as many entries as the registers hold, and return how many that was."""
+    done = Variable(constant(0))
+    for count in (
+        eval(os.environ.get("TS", "(6, 4, 2, 1)"))
+        if target.isa.lanes == 16
+        else eval(os.environ.get("TS", "(4, 2, 1)"))
+        if target.isa.x86
+        else (2, 1)
+    ):
+        with when(done.value.equals(0) & (left >= count)):
+            entries = [entry + t for t in range(count)]
+            xs = [a.x.start + load(a.in_rows + 4 * i, I32) * a.x.stride for i in entries]
+            outs = [a.out.start + load(a.out_rows + 4 * i, I32) * a.out.stride for i in entries]
+            for panel in loop(first, stop):
+                _panel(a, expert * a.matrix.panels + panel, panel * a.matrix.panel_rows, xs, outs)
+            done.value = constant(count)
+    return done.value
+
+
+def _panel(a: MatmulArgs, panel: Value, column: Value, xs: list[Value], outs: list[Value]) -> None:
+    kind, lanes = WEIGHT_TYPES[target.options[0]], target.isa.lanes
+    cell_bytes, cell_blocks = kind.size * lanes, kind.values // spec.BLOCK
+    step = PANEL_TILES * cell_bytes
+    rows = [4 * (panel * a.matrix.panel_rows + r * lanes) for r in range(PANEL_TILES)]
+    unit_cells = a.x.unit_blocks // cell_blocks
+
+    def broadcast(records: Value) -> Input:
+        return lambda word: load(records + 4 * word, I32).splat(lanes)
+
+    for unit in loop(0, (a.matrix.cells + unit_cells - 1) // unit_cells):
+        factors = [power_of_two(spec.TERM_BITS - load(a.matrix.exponents + row, I32, lanes)) for row in rows]
+        totals = [[Variable(zeros(lanes)) for _ in rows] for _ in xs]
+        for index in loop(unit * unit_cells, minimum((unit + 1) * unit_cells, a.matrix.cells)):
+            start = a.matrix.data + (panel * a.matrix.cells + index) * step
+            cells = [Cell(kind, start + r * cell_bytes, lanes, factor) for r, factor in enumerate(factors)]
+            for line in range(0, step if _PREFETCH_BYTES else 0, LINE):
+                prefetch(start + max(_PREFETCH_BYTES, step) + line, int(os.environ.get("PL", 1)))
+            add_terms(cells, [broadcast(x + index * (4 * cell_blocks * record_words(kind))) for x in xs], totals)
+
+        row_exponents = [load(a.matrix.exponents + row, I32, lanes) - spec.TERM_BITS for row in rows]
+        results = [
+            (out, r, total.value, row_exponents[r] + load(x + a.x.exponents_at + 4 * unit, I32))
+            for x, out, row in zip(xs, outs, totals, strict=True)
+            for r, total in enumerate(row)
+        ]
+        with when(given(a.share_rows)):
+            for out, r, total, e in results:
+                place = out + 8 * (column + r * lanes)
+                store(place, load(place, I64, lanes) + (total.to(I64) << (e + spec.SHARE_BITS).to(I64, unsigned=True)))
+        with when(given(a.share_rows).equals(0)):
+            for out, r, total, e in results:
+                store(out + 4 * (column + r * lanes), total.to(F32) * power_of_two(e))
+            with when(given(a.matrix.bias)):
+                for out, r, _, _ in results:
+                    place = out + 4 * (column + r * lanes)
+                    store(place, load(place, F32, lanes) + load(a.matrix.bias + rows[r], F32, lanes))

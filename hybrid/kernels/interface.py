@@ -1,0 +1,178 @@
+"""What the forward pass asks of a back end, and the plain data that it hands over."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.errors import HybridError
+from hybrid.formats.gguf_file import Tensor
+from hybrid.kernels.arithmetic import BLOCK, CACHE_TYPES, UNIT, ceil_div, round_up
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
+Array = Any
+"""A [rows, width] array of float32, int32 or int64, in the back end's own form."""
+Loaded = Any
+"""Weights or a cache, in the back end's own form."""
+
+Activation = Literal["silu", "gelu", "relu", "drelu", "relu2", "clamped_silu"]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """x @ weight.T + bias."""
+
+    weight: Tensor
+    bias: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm if `centre`. A weight narrower than the input norms each head by itself."""
+
+    weight: Floats
+    epsilon: float
+    bias: Floats | None = None
+    centre: bool = False
+
+
+@dataclass(frozen=True)
+class FfnWeights:
+    """`experts` x `neurons` neurons. Expert e's rows follow those of expert e - 1 in every matrix."""
+
+    gate: Linear | None
+    up: Linear
+    down: Linear  # the bias is per expert; one that all neurons share is not part of any share
+    activation: Activation
+    neurons: int
+    width: int
+    experts: int = 1
+    neuron_major: bool = False  # `down` has a row per neuron, so single neurons can be skipped and placed
+    score_threshold: float = 0.0  # a predictor keeps the neurons that score at least this
+    gate_thresholds: Floats | None = None
+    hidden_thresholds: Floats | None = None
+
+    @property
+    def matrices(self) -> list[Linear]:
+        return [linear for linear in (self.gate, self.up, self.down) if linear]
+
+    @property
+    def unit_neurons(self) -> int:
+        """The neurons in one unit of placement."""
+        return 1 if self.neuron_major else self.neurons if self.experts > 1 else min(UNIT, self.neurons)
+
+    @property
+    def units(self) -> int:
+        return ceil_div(self.experts * self.neurons, self.unit_neurons)
+
+    def neuron_ids(self, unit_ids: Ids) -> Ids:
+        ids = (unit_ids[:, None] * self.unit_neurons + np.arange(self.unit_neurons)).ravel()
+        return ids[ids < self.experts * self.neurons]
+
+
+class Selection(NamedTuple):
+    """A selector's verdict on each token. It is the same for every part of an FFN."""
+
+    experts: Array | None = None  # int32 [tokens, experts used]
+    weights: Array | None = None  # [tokens, experts used]
+    scores: Array | None = None  # [tokens, neurons], from a predictor
+    positions: Array | None = None  # int32 [tokens, 1]; if given, position 0 keeps every neuron
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One layer's attention, and the size and type of its cache."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    context: int
+    window: int = 0  # a query sees this many positions, its own included; 0 is all
+    slots: int = 1
+    key_type: str = "f16"
+    value_type: str = "f16"
+
+    @property
+    def capacity(self) -> int:
+        return round_up(self.context, BLOCK)
+
+    @property
+    def position_bytes(self) -> int:
+        return self.kv_heads * sum(CACHE_TYPES[t].head_bytes(self.head_size) for t in (self.key_type, self.value_type))
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.slots * self.capacity * self.position_bytes
+
+
+class Backend(Protocol):
+    """A device with its kernels. Work may be queued; `download` waits for it."""
+
+    def load_linear(self, linear: Linear) -> Loaded: ...
+
+    def load_norm(self, norm: Norm) -> Loaded: ...
+
+    def load_ffn(self, weights: FfnWeights, unit_ids: Ids) -> Loaded:
+        """The part of an FFN that holds these units, given in ascending order."""
+
+    def new_cache(self, shape: AttentionShape, sinks: Floats | None) -> Loaded: ...
+
+    def upload(self, array: NDArray[Any]) -> Array: ...
+
+    def download(self, array: Array) -> NDArray[Any]: ...
+
+    def begin(self, where: str) -> None:
+        """Start a part of the model, as errors name it. Only arrays from `upload` and `take` outlive this."""
+
+    def discard(self) -> None:
+        """Drop the queued work of a pass that was interrupted."""
+
+    def replay(self, key: Hashable, run: Callable[..., Array], inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """Download `run(*uploaded inputs)`. Calls with equal keys must queue the same work, here alone."""
+
+    def take(self, x: Array, rows: Array) -> Array: ...
+
+    def add(self, x: Array, y: Array, scale: float = 1.0) -> None:
+        """x += y * scale. A `y` of one row is added to every row."""
+
+    def norm(self, x: Array, norm: Loaded) -> Array: ...
+
+    def relu(self, x: Array) -> None: ...
+
+    def project(self, x: Array, *linears: Loaded) -> list[Array]: ...
+
+    def rope(self, x: Array, turns: Array, head_size: int, split_halves: bool) -> None:
+        """Turn the first pairs of each head by `turns`: [tokens, cosines then sines]."""
+
+    def hadamard(self, x: Array, size: int) -> None:
+        """Apply the orthonormal Hadamard transform, its own inverse, to each run of `size` values."""
+
+    def attend(self, cache: Loaded, q: Array, k: Array, v: Array, places: Array) -> Array:
+        """Store k and v at `places` (int32 [tokens, (slot, position)]), then attend causally."""
+
+    def route(self, logits: Array, used: int, sigmoid: bool) -> tuple[Array, Array]:
+        """The best `used` experts of each token, and their weights, which add up to one."""
+
+    def ffn(self, part: Loaded, x: Array, selection: Selection) -> Array:
+        """The part's share of the FFN's output: int64 [tokens, width], in units of 2**-32."""
+
+    def total(self, shares: Sequence[Array]) -> Array:
+        """The sum of shares as float32."""
+
+    def reads(self, part: Loaded) -> Ids:
+        """[matrices, the part's units]: for how many tokens each unit's weights have been read."""
+
+
+def out_of_range(where: str, what: str) -> HybridError:
+    return HybridError(f"{where}: {what} is NaN, infinite or out of range. The model file is probably damaged.")
+
+
+def bad_weights(tensor: Tensor) -> HybridError:
+    return HybridError(
+        f"{tensor.path}: tensor {tensor.name} holds weights that are NaN, infinite or absurdly large. "
+        "The file is damaged: download or convert it again."
+    )

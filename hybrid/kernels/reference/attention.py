@@ -1,0 +1,143 @@
+"""The KV cache, and causal attention over its rounded contents."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.arithmetic import BLOCK, CACHE_TYPES, CacheType, ceil_div
+from hybrid.kernels.interface import AttentionShape
+from hybrid.kernels.reference.maths import check, exp, exponent, fixed_sum, number, power_of_two, sqrt
+
+
+def round_heads(x: Tensor, by_length: bool, what: str) -> tuple[Tensor, Tensor]:
+    """[..., head size] -> whole numbers within int16, padded to whole blocks, and a scale [..., 1]."""
+    check(x, what)
+    peak = x.abs().amax(-1, keepdim=True).clamp(min=spec.TINY)
+    factor = number(spec.NORM_PEAK if by_length else spec.VALUE_PEAK, x) / peak
+    if by_length:
+        length = sqrt((x * factor).round().int().square().sum(-1, keepdim=True).float())
+        factor = number(spec.KEY_NORM, x) / length.clamp(min=spec.NORM_PEAK) * factor
+    return pad((x * factor).round(), (0, -x.shape[-1] % BLOCK)), number(1, x) / factor
+
+
+def _encode(values: Tensor, kind: CacheType) -> Tensor:
+    """Whole numbers [..., 32] -> uint8 [..., block_bytes]: a plane for each bit, then the step and start."""
+    if kind.bits == 16:
+        return values.short().view(torch.uint8)
+    high, low = values.amax(-1, keepdim=True), values.amin(-1, keepdim=True)
+    if kind.has_start:
+        step = ((high - low) / number((1 << kind.bits) - 1, values)).ceil().clamp(min=1)
+        codes, numbers = ((values - low) / step).round(), [step, low]
+    else:
+        lowest = -kind.levels[0] if kind.levels else 1 << kind.bits - 1
+        size = (torch.maximum(high, -low) / number(lowest, values)).ceil().clamp(min=1)
+        numbers = [torch.where(high >= -low, -size, size)]  # the side with one more level goes to the extreme value
+        scaled = values / numbers[0]
+        if kind.levels:
+            codes = torch.bucketize(scaled, scaled.new_tensor([(a + b) / 2 for a, b in pairwise(kind.levels)]))
+        else:
+            codes = (scaled.round() + lowest).clamp(max=2 * lowest - 1)
+    shifts = torch.arange(8, device=values.device, dtype=torch.uint8)
+    octets = codes.byte().unflatten(-1, (4, 8))
+    planes = [((octets >> bit & 1) << shifts).sum(-1, dtype=torch.uint8) for bit in range(kind.bits)]
+    return torch.cat([*planes, torch.cat(numbers, dim=-1).short().view(torch.uint8)], dim=-1)
+
+
+def _decode(blocks: Tensor, kind: CacheType) -> Tensor:
+    """uint8 [positions, blocks, block_bytes] -> float64 [positions, padded head size]."""
+    if kind.bits == 16:
+        return blocks.view(torch.int16).flatten(1).double()
+    shifts = torch.arange(8, device=blocks.device, dtype=torch.uint8)
+    codes = torch.zeros((*blocks.shape[:2], BLOCK), dtype=torch.int32, device=blocks.device)
+    for bit in range(kind.bits):
+        codes |= (blocks[..., 4 * bit : 4 * bit + 4, None] >> shifts & 1).flatten(2) << bit
+    numbers = blocks[..., 4 * kind.bits :].contiguous().view(torch.int16)
+    if kind.has_start:
+        return (codes * numbers[..., :1] + numbers[..., 1:]).flatten(1).double()
+    levels = codes.new_tensor(kind.levels)[codes] if kind.levels else codes - (1 << kind.bits - 1)
+    return (levels * numbers).flatten(1).double()
+
+
+class _Half:
+    """The keys or the values."""
+
+    def __init__(self, shape: AttentionShape, name: str, device: torch.device) -> None:
+        self.kind, positions = CACHE_TYPES[name], (shape.slots, shape.kv_heads, shape.capacity)
+        self.blocks = torch.zeros(
+            (*positions, ceil_div(shape.head_size, BLOCK), self.kind.block_bytes), dtype=torch.uint8, device=device
+        )
+        self.scales = torch.zeros(positions, device=device)
+
+    def store(self, places: Tensor, codes: Tensor, scales: Tensor) -> None:
+        slots, positions = places.long().unbind(1)
+        self.blocks[slots, :, positions] = _encode(codes.unflatten(-1, (-1, BLOCK)), self.kind)
+        self.scales[slots, :, positions] = scales[..., 0]
+
+    def pieces(self, slot: int, head: int, span: slice) -> Iterator[tuple[slice, Tensor]]:
+        """The decoded codes of a span of positions, a bounded piece at a time."""
+        blocks = self.blocks[slot, head, span]
+        step = spec.TILE_VALUES // (blocks.shape[1] * BLOCK * BLOCK) * BLOCK
+        for first in range(0, len(blocks), step):
+            yield slice(first, first + step), _decode(blocks[first : first + step], self.kind)
+
+
+class KvCache:
+    def __init__(self, shape: AttentionShape, sinks: Tensor | None, device: torch.device) -> None:
+        self.shape, self.sinks = shape, sinks
+        self.keys, self.values = _Half(shape, shape.key_type, device), _Half(shape, shape.value_type, device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:
+        shape, tokens = self.shape, len(q)
+        self.keys.store(places, *round_heads(k.view(tokens, shape.kv_heads, -1), True, "a key"))
+        self.values.store(places, *round_heads(v.view(tokens, shape.kv_heads, -1), False, "a value"))
+        group = shape.heads // shape.kv_heads
+        codes, scales = round_heads(q.view(tokens, shape.kv_heads, group, -1), True, "a query")
+        out = q.new_empty((tokens, shape.kv_heads, group, shape.head_size))
+        for slot in places[:, 0].unique().tolist():
+            mine = (places[:, 0] == slot).nonzero()[:, 0]
+            longest = max(int(places[mine, 1].max()) + 1, BLOCK)
+            for rows in mine.split(max(spec.TILE_VALUES // (group * longest * ceil_div(shape.head_size, BLOCK)), 1)):
+                positions = places[rows, 1].repeat_interleave(group)[:, None]
+                for head in range(shape.kv_heads):
+                    sinks = None if self.sinks is None else self.sinks.view(-1, group)[head].repeat(len(rows))[:, None]
+                    heads = self._heads(
+                        slot, head, codes[rows, head].flatten(0, 1), scales[rows, head].flatten(0, 1), positions, sinks
+                    )
+                    out[rows, head] = heads[:, : shape.head_size].reshape(len(rows), group, -1)
+        return out.view(tokens, -1)
+
+    def _heads(
+        self, slot: int, head: int, q: Tensor, q_scales: Tensor, positions: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        window = self.shape.window or self.shape.capacity
+        first = max(int(positions.min()) + 1 - window, 0) // BLOCK * BLOCK
+        span = slice(first, ceil_div(int(positions.max()) + 1, BLOCK) * BLOCK)
+        dots = torch.cat([(q.double() @ keys.T).float() for _, keys in self.keys.pieces(slot, head, span)], dim=1)
+        scores = dots * self.keys.scales[slot, head, span] * (q_scales * self.shape.scale)
+        distance = positions - torch.arange(span.start, span.stop, device=q.device, dtype=torch.int32)
+        scores = torch.where((distance >= 0) & (distance < window), scores, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks], dim=1)
+        p = exp(scores - scores.amax(-1, keepdim=True))
+        total = fixed_sum(p)
+
+        weights = (p[:, : span.stop - span.start] * self.values.scales[slot, head, span]).view(len(q), -1, BLOCK)
+        exponents = exponent(weights.amax(-1)).clamp(min=spec.MIN_BLOCK_EXPONENT)
+        codes = (weights * power_of_two(spec.PROBABILITY_BITS - exponents)[..., None]).round()
+        # The sum of the tiles' powers of two bounds the result, and so gives a unit that cannot overflow.
+        top = exponents.amax(-1, keepdim=True).clamp(min=spec.MIN_TOP_EXPONENT)
+        mass = (torch.full_like(exponents, 1 << spec.MASS_BITS) >> (top - exponents).clamp(max=31)).sum(
+            -1, keepdim=True
+        )
+        unit = top + exponent(mass.clamp(min=1 << spec.MASS_BITS).float()) - (spec.MASS_BITS - 1)
+        factors = power_of_two((exponents - unit).clamp(min=spec.MIN_BLOCK_EXPONENT))
+        sums = torch.zeros(q.shape, dtype=torch.int64, device=q.device)
+        for piece, values in self.values.pieces(slot, head, span):
+            tiles = slice(piece.start // BLOCK, piece.stop // BLOCK)
+            dots = torch.bmm(codes[:, tiles].transpose(0, 1).double(), values.unflatten(0, (-1, BLOCK))).float()
+            sums += (dots * factors[:, tiles].T[..., None]).round().int().sum(0)
+        return sums.float() * power_of_two(unit - spec.PROBABILITY_BITS) / total

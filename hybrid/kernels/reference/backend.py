@@ -1,0 +1,108 @@
+"""The torch back end: the hot device's, and the one that the others are tested against."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.interface import AttentionShape, FfnWeights, Floats, Ids, Linear, Norm, Selection, out_of_range
+from hybrid.kernels.reference import maths
+from hybrid.kernels.reference.attention import KvCache
+from hybrid.kernels.reference.ffn import Part
+from hybrid.kernels.reference.linear import Matrix, load_matrix, product
+
+
+class TorchBackend:
+    """See `Backend` for what each method means."""
+
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
+        self._where = "the model"
+
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except maths.OutOfRangeError as error:
+            raise out_of_range(self._where, str(error)) from None
+
+    def _optional(self, array: Floats | None) -> Tensor | None:
+        return None if array is None else self.upload(array)
+
+    def load_linear(self, linear: Linear) -> Matrix:
+        return load_matrix(linear, np.arange(linear.weight.rows), self.device)
+
+    def load_norm(self, norm: Norm) -> tuple[Norm, Tensor, Tensor | None]:
+        return norm, self.upload(norm.weight), self._optional(norm.bias)
+
+    def load_ffn(self, weights: FfnWeights, unit_ids: Ids) -> Part:
+        return Part(weights, unit_ids, self.device)
+
+    def new_cache(self, shape: AttentionShape, sinks: Floats | None) -> KvCache:
+        return KvCache(shape, self._optional(sinks), self.device)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(np.array(array, order="C")).to(self.device)
+
+    def download(self, array: Tensor) -> NDArray[Any]:
+        return array.to("cpu", copy=True).numpy()
+
+    def begin(self, where: str) -> None:
+        self._where = where
+
+    def discard(self) -> None:
+        """Nothing is ever queued here."""
+
+    def replay(self, key: Hashable, run: Callable[..., Tensor], inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return self.download(run(*map(self.upload, inputs)))
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows[:, 0]]
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> None:
+        x += y * scale
+
+    def norm(self, x: Tensor, norm: tuple[Norm, Tensor, Tensor | None]) -> Tensor:
+        with self._naming_faults():
+            return maths.norm(x, *norm)
+
+    def relu(self, x: Tensor) -> None:
+        x[:] = maths.relu(x)
+
+    def project(self, x: Tensor, *linears: Matrix) -> list[Tensor]:
+        with self._naming_faults():
+            return [product(matrix, x) for matrix in linears]
+
+    def rope(self, x: Tensor, turns: Tensor, head_size: int, split_halves: bool) -> None:
+        maths.rope(x, turns, head_size, split_halves)
+
+    def hadamard(self, x: Tensor, size: int) -> None:
+        maths.hadamard(x, size)
+
+    def attend(self, cache: KvCache, q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:
+        with self._naming_faults():
+            return cache.attend(q, k, v, places)
+
+    def route(self, logits: Tensor, used: int, sigmoid: bool) -> tuple[Tensor, Tensor]:
+        with self._naming_faults():
+            return maths.route(logits, used, sigmoid)
+
+    def ffn(self, part: Part, x: Tensor, selection: Selection) -> Tensor:
+        """A few tokens at a time, since the hidden values of a whole batch would outweigh all other scratch."""
+        step = max(spec.TILE_VALUES // max(part.weights.neurons, part.weights.width), 1)
+        share = x.new_empty(x.shape, dtype=torch.int64)
+        with self._naming_faults():
+            for rows in (slice(first, first + step) for first in range(0, len(x), step)):
+                share[rows] = part.share(x[rows], Selection(*(None if a is None else a[rows] for a in selection)))
+        return share
+
+    def total(self, shares: Sequence[Tensor]) -> Tensor:
+        return sum(shares[1:], shares[0]).float() * 2.0**-spec.SHARE_BITS
+
+    def reads(self, part: Part) -> Ids:
+        return part.reads()

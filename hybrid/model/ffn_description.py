@@ -1,0 +1,111 @@
+"""A layer's FFN as its file defines it: the neurons, and the selector that picks among them."""
+
+from dataclasses import dataclass
+
+from hybrid.kernels.arithmetic import NEURON_MAJOR_STEP, kernel_type
+from hybrid.kernels.interface import FfnWeights, Floats, Linear
+from hybrid.model.architectures import Architecture
+from hybrid.model.fields import Fields, slice_linear
+
+SELECTORS_KEY, SELECTORS_VERSION = "hybrid.selectors.version", 1
+_SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN = 1, 2, 3  # GGUF's expert_gating_func
+
+
+@dataclass(frozen=True)
+class Router:
+    logits: Linear
+    used: int
+    sigmoid: bool
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Scores are second(first(x)). PowerInfer's reads the raw residual, and has a ReLU in between."""
+
+    first: Linear
+    second: Linear
+    powerinfer: bool
+
+
+@dataclass(frozen=True)
+class FfnDescription:
+    weights: FfnWeights
+    bias: Floats | None  # added once, after all shares
+    router: Router | None
+    predictor: Predictor | None
+
+    @property
+    def has_thresholds(self) -> bool:
+        return self.weights.gate_thresholds is not None or self.weights.hidden_thresholds is not None
+
+    @property
+    def keeps_first_position(self) -> bool:
+        """Our own selectors leave position 0 dense: it is the attention sink, which all later tokens lean on."""
+        return self.has_thresholds or (self.predictor is not None and not self.predictor.powerinfer)
+
+    @property
+    def selector(self) -> str:
+        kinds = {"router": self.router, "predictor": self.predictor, "thresholds": self.has_thresholds}
+        return " + ".join(name for name, present in kinds.items() if present) or "none"
+
+    @property
+    def selector_matrices(self) -> list[Linear]:
+        predictor = [self.predictor.first, self.predictor.second] if self.predictor else []
+        return [self.router.logits] if self.router else predictor
+
+
+def describe_ffn(fields: Fields, architecture: Architecture, block: str, width: int, dense: bool) -> FfnDescription:
+    experts = fields.size("expert_count", 0, least=0, most=4096)
+    stack, suffix = ((experts,), "_exps") if experts else ((), "")
+    up = fields.linear(f"{block}.ffn_up{suffix}", *stack, -1, width)
+    neurons, gate = up.weight.shape[-2], None
+    if architecture.gated and (experts or fields.has(f"{block}.ffn_gate.weight") or fields.architecture != "phi3"):
+        gate = fields.linear(f"{block}.ffn_gate{suffix}", *stack, neurons, width)
+    elif architecture.gated:
+        neurons //= 2
+        gate, up = slice_linear(up, 0, neurons), slice_linear(up, neurons, 2 * neurons)
+
+    neuron_major = fields.has(f"{block}.ffn_down{suffix}_t.weight") or fields.file.powerinfer
+    stem = f"{block}.ffn_down{suffix}" + ("_t" if neuron_major else "")
+    down = fields.tensor(f"{stem}.weight", *stack, *((neurons, width) if neuron_major else (width, neurons)))
+    if neuron_major and kernel_type(down.type) not in NEURON_MAJOR_STEP:
+        raise fields.error(f"{down.name} is of type {down.type}. A neuron-major matrix can be Q4_0, Q5_0, Q8_0 or F16.")
+    bias = fields.optional(f"{stem}.bias", *stack, width)
+
+    predictor, thresholds = None, [None, None]
+    if neuron_major:
+        predictor = None if experts else _predictor(fields, block, neurons, width)
+        thresholds = [fields.optional(f"{block}.ffn_{name}_threshold", *stack, neurons) for name in ("gate", "hidden")]
+    weights = FfnWeights(
+        gate,
+        up,
+        Linear(down, bias if experts else None),
+        architecture.activation,
+        neurons,
+        width,
+        experts or 1,
+        neuron_major,
+        fields.file.get("powerinfer.sparse_threshold", float, 0.0) if fields.file.powerinfer else 0.0,
+        *([None, None] if dense else thresholds),
+    )
+    router = _router(fields, block, experts, width) if experts else None
+    return FfnDescription(weights, None if experts else bias, router, None if dense else predictor)
+
+
+def _predictor(fields: Fields, block: str, neurons: int, width: int) -> Predictor | None:
+    names = ("fc1", "fc2") if fields.file.powerinfer else ("ffn_predictor_in", "ffn_predictor_out")
+    if not fields.file.powerinfer and not fields.has(f"{block}.{names[0]}.weight"):
+        return None
+    first = fields.linear(f"{block}.{names[0]}", -1, width)
+    return Predictor(first, fields.linear(f"{block}.{names[1]}", neurons, first.weight.rows), fields.file.powerinfer)
+
+
+def _router(fields: Fields, block: str, experts: int, width: int) -> Router:
+    gating = fields.get("expert_gating_func", int, _SOFTMAX) or _SOFTMAX
+    if gating not in (_SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN) or fields.get("expert_weights_scale", float, 0) not in (
+        0,
+        1,
+    ):
+        raise fields.error("its router scales or weighs experts in a way that is not supported.")
+    logits = fields.linear(f"{block}.ffn_gate_inp", experts, width)
+    return Router(logits, fields.size("expert_used_count", most=min(experts, 63)), gating == _SIGMOID)

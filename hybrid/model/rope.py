@@ -1,0 +1,88 @@
+"""RoPE's angles. No value here comes from the platform's libm, so all machines get the same table."""
+
+import math
+from dataclasses import dataclass
+from decimal import Decimal, localcontext
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.kernels.interface import Floats
+from hybrid.model.fields import Fields
+
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7, -1, -1)]
+_COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(7, -1, -1)]
+
+
+@dataclass(frozen=True)
+class Rope:
+    speeds: tuple[float, ...]  # radians per position, for each pair
+    magnitude: float = 1.0
+
+    def turns(self, positions: NDArray[np.integer]) -> Floats:
+        """[positions] -> [positions, cosines then sines]."""
+        quarters = positions[:, None] * (np.array(self.speeds) / (math.pi / 2))
+        nearest = np.rint(quarters)
+        x = (quarters - nearest) * (math.pi / 2)
+        sine, cosine = x * np.polyval(_SINE, x * x), np.polyval(_COSINE, x * x)
+        quadrant = nearest.astype(np.int64) % 4
+        both = [
+            np.choose(quadrant, [cosine, -sine, -cosine, sine]),
+            np.choose(quadrant, [sine, cosine, -sine, -cosine]),
+        ]
+        return (np.concatenate(both, axis=1) * self.magnitude).astype(np.float32)
+
+
+class RopeTable:
+    """Turns by position, worked out as far as they have been needed."""
+
+    def __init__(self, rope: Rope) -> None:
+        self._rope, self._table = rope, rope.turns(np.arange(0))
+
+    def at(self, positions: NDArray[np.integer]) -> Floats:
+        if (last := int(positions.max())) >= len(self._table):
+            more = np.arange(len(self._table), last + max(256, last // 8))
+            self._table = np.concatenate([self._table, self._rope.turns(more)])
+        return self._table[positions]
+
+
+def _log(x: float) -> float:
+    with localcontext(prec=30):
+        return float(Decimal(x).ln())
+
+
+def plain_speeds(base: float, size: int) -> NDArray[np.float64]:
+    with localcontext(prec=30):
+        step = (Decimal(base).ln() * -2 / size).exp()
+        return np.array([float(step**pair) for pair in range(size // 2)])
+
+
+def read_rope(fields: Fields, size: int, context: int, truncates: bool) -> Rope:
+    """`size` values of each head turn. Phi-3 has other speeds for a `context` beyond the one it was trained on."""
+    base = fields.number("rope.freq_base", 10000.0, least=1.001)
+    speeds = plain_speeds(base, size)
+    trained = fields.get("rope.scaling.original_context_length", int, 0) or fields.size("context_length", most=1 << 32)
+    short, long = (fields.optional(f"rope_factors_{span}.weight", size // 2) for span in ("short", "long"))
+    for divisors in (fields.optional("rope_freqs.weight", size // 2), long if context > trained else short):
+        if divisors is not None:
+            if not (divisors >= 1e-6).all():
+                raise fields.error("a RoPE factor is not above zero. Convert the model again.")
+            speeds = speeds / divisors
+
+    kind, magnitude = fields.get("rope.scaling.type", str, "linear"), fields.number("rope.scaling.attn_factor", 1.0)
+    factor = fields.number("rope.scaling.factor", fields.get("rope.scale_linear", float, 0.0), least=0) or 1.0
+    if kind == "linear":
+        speeds = speeds / factor
+    elif kind == "yarn":
+        # Pairs that turn often within the trained context keep their speed, and slow ones are interpolated.
+        betas = (fields.number("rope.scaling.yarn_beta_fast", 32.0), fields.number("rope.scaling.yarn_beta_slow", 1.0))
+        low, high = (size * _log(max(trained, 1) / (beta * 2 * math.pi)) / (2 * _log(base)) for beta in betas)
+        if fields.get("rope.scaling.yarn_truncate", bool, truncates):
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, size - 1)
+        slowed = np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
+        speeds = speeds * (1 - slowed + slowed / factor)
+        magnitude *= fields.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * _log(max(factor, 1)))
+    elif kind not in ("none", "longrope"):
+        raise fields.error(f"RoPE scaling of type {kind!r:.60} is not supported.")
+    return Rope(tuple(speeds), magnitude)

@@ -1,0 +1,129 @@
+"""The forward pass, written once for every device and placement."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.kernels.interface import Array, Backend, Floats, Ids, bad_weights
+from hybrid.model.description import Description
+from hybrid.model.layer import Layer, Tokens, move
+from hybrid.model.rope import RopeTable
+from hybrid.report import progress
+from solver import Placement
+
+
+def all_cold(model: Description) -> Placement:
+    return Placement((False,) * len(model.layers), (np.arange(0),) * len(model.layers), False)
+
+
+def embed(model: Description, tokens: Sequence[int], positions: NDArray[np.integer]) -> Floats:
+    """Rows come straight from the file, so that tied embeddings are not in memory twice."""
+    x = model.embedding.take(tokens) * np.float32(model.embedding_scale)
+    if model.positions:
+        x += model.positions.take(positions + model.architecture.first_position)
+    if not np.isfinite(x).all():
+        raise bad_weights(
+            model.embedding
+            if not np.isfinite(model.embedding.take(tokens)).all()
+            else model.positions or model.embedding
+        )
+    return x
+
+
+class Transformer:
+    def __init__(self, model: Description, placement: Placement, cold: Backend, hot: Backend | None = None) -> None:
+        self.model, self._cold = model, cold
+        self.layers: list[Layer] = []
+        hot = hot or cold
+        with progress("Loading", len(model.layers) + 1) as advance:
+            for layer, trunk_is_hot, hot_ids in zip(
+                model.layers, placement.hot_trunks, placement.hot_units, strict=True
+            ):
+                is_hot = np.zeros(layer.ffn.weights.units, bool)
+                is_hot[hot_ids] = True
+                units: list[tuple[Backend, Ids]] = [(hot, np.flatnonzero(is_hot)), (cold, np.flatnonzero(~is_hot))]
+                self.layers.append(Layer(model, layer, hot if trunk_is_hot else cold, units))
+                advance(1)
+            self._head = hot if placement.hot_output else cold
+            self._output_norm, self._output = (
+                self._head.load_norm(model.output_norm),
+                self._head.load_linear(model.output),
+            )
+        used = [self._head, *(d for layer in self.layers for d in (layer.home, *(part.device for part in layer.parts)))]
+        self._devices = list(dict.fromkeys(used))
+        self._ropes = [RopeTable(rope) for rope in model.ropes]
+        self.ffn_tokens = np.zeros(len(self.layers), np.int64)  # how many have gone through each layer's FFN
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        positions: NDArray[np.integer],
+        outputs: Sequence[int],
+        slots: NDArray[np.integer] | int = 0,
+    ) -> Floats:
+        """Run a batch into the KV cache, and return the logits of the tokens whose indices are `outputs`."""
+        places = np.empty((len(tokens), 2), np.int32)
+        places[:, 0], places[:, 1] = slots, positions
+        assert (
+            places.min() >= 0 and places[:, 0].max() < self.model.options.slots and positions.max() < self.model.context
+        )
+        rows = np.array(outputs or [0], np.int32)[:, None]
+        inputs = [
+            embed(self.model, tokens, positions),
+            rows,
+            places,
+            places[:, 1:],
+            *(r.at(positions) for r in self._ropes),
+        ]
+        every_row = list(outputs) == list(range(len(tokens)))
+
+        def run(x: Array, *uploaded: Array) -> Array:
+            return self._run(x, {self.layers[0].home: uploaded}, inputs[1:], bool(outputs), every_row)
+
+        try:
+            if len(self._devices) == 1:
+                logits = self._head.replay((len(tokens), len(outputs), every_row), run, inputs)
+            else:
+                result = run(*map(self.layers[0].home.upload, inputs))
+                logits = (self._head if outputs else self.layers[-1].home).download(result)
+        except BaseException:
+            for device in self._devices:
+                device.discard()
+            raise
+        self.ffn_tokens[:-1] += len(tokens)
+        self.ffn_tokens[-1] += len(outputs)
+        if not outputs:
+            return np.empty((0, self.model.vocabulary), np.float32)
+        if self.model.logit_divisor != 1:
+            logits /= np.float32(self.model.logit_divisor)
+        return logits
+
+    def _run(
+        self,
+        x: Array,
+        uploaded: dict[Backend, Sequence[Array]],
+        inputs: list[NDArray[Any]],
+        logits: bool,
+        every_row: bool,
+    ) -> Array:
+        here = self.layers[0].home
+        for layer in self.layers:
+            x, here = move(x, here, layer.home), layer.home
+            self._begin(layer.description.name)
+            if here not in uploaded:
+                uploaded[here] = [here.upload(array) for array in inputs]
+            rows, places, positions, *turns = uploaded[here]
+            tokens, last = Tokens(places, positions, turns), layer is self.layers[-1]
+            if last and not logits:
+                layer.attention(x, tokens)  # for its keys and values alone
+                return rows
+            x = layer.run(x, tokens, rows if last and not every_row else None)
+        x = move(x, here, self._head)
+        self._begin("the output layer")
+        return self._head.project(self._head.norm(x, self._output_norm), self._output)[0]
+
+    def _begin(self, where: str) -> None:
+        for device in self._devices:
+            device.begin(f"{self.model.file.path}: {where}")
