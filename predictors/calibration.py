@@ -43,6 +43,15 @@ class ScoreCurve:
         return float(self._thresholds[min(np.count_nonzero(self._share > share), len(self._share) - 1)])
 
 
+def share_needed(scores: Floats, contributions: Floats) -> float:
+    """The share to keep for nearly all of the contributions, averaged over the levels at which predictors are used."""
+    fires = contributions > 0
+    if not fires.any() or not np.isfinite(scores + contributions).all():
+        return 1.0
+    levels = np.quantile(scores[fires], [0.05, 0.01, 0.002], weights=contributions[fires], method="inverted_cdf")
+    return float((scores >= levels[:, None]).mean())
+
+
 def check_shares(name: str, values: list[float]) -> None:
     if not values or not all(0 < value <= 1 for value in values):
         raise PredictorError(f"{name} are {values}. Give one or more numbers above 0 and at most 1.")

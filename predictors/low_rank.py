@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from predictors.calibration import ScoreCurve, check_shares, split_rows
+from predictors.calibration import ScoreCurve, check_shares, share_needed, split_rows
 from predictors.ffn import CHUNK_ROWS, FFN, Layer, PredictorError, Weights, checked_layer, chunks, tensor
 from predictors.measure import measure
 from predictors.selectors import Floats, LowRank, OperatingPoint
@@ -62,17 +62,26 @@ def train_low_rank(
     rows, held_out = split_rows(len(inputs), _HELD_OUT_ROWS, seed)
     start = _whitened_svd(layer, rows, max(ranks))
     examples = _examples(layer, rows, start) if epochs else None
-    calibration_x, fires = tensor(inputs[held_out]), _fires(layer, held_out)
-    picked = np.random.default_rng(seed).choice(fires.size, min(fires.size, _CALIBRATION_PAIRS), replace=False)
+    calibration_x = tensor(inputs[held_out])
+    pairs = len(held_out) * len(ffn.up)
+    picked = np.random.default_rng(seed).choice(pairs, min(pairs, _CALIBRATION_PAIRS), replace=False)
+    contributions = _contributions(layer.experts[0], calibration_x).cpu().numpy().ravel()[picked]
+
+    def scores(arrays: tuple[Tensor, Tensor, Tensor]) -> Floats:
+        first, second, bias = arrays
+        return (calibration_x @ first.T @ second.T + bias).cpu().numpy().ravel()[picked]
 
     curves = {}
     for rank in ranks:
         model = _Model(start, rank)
+        best = _export(model, start, round_trip)
         if examples:
             _train(model, *examples, epochs, seed)
-        first, second, bias = _export(model, start, round_trip)
-        scores = (calibration_x @ first.T @ second.T + bias).cpu().numpy()
-        curve = ScoreCurve(scores.ravel()[picked], fires.ravel()[picked])
+            # On little text, training can overfit and end up behind its start.
+            trained = _export(model, start, round_trip)
+            best = min(best, trained, key=lambda arrays: share_needed(scores(arrays), contributions))
+        first, second, bias = best
+        curve = ScoreCurve(scores(best), contributions > 0)
         levels = [*map(curve.threshold_for_recall, recalls), *map(curve.threshold_for_share, shares)]
         matrices = first.cpu().numpy(), second.cpu().numpy()
         selectors = [LowRank(*matrices, (bias - level).cpu().numpy()) for level in levels]
@@ -117,7 +126,9 @@ def _unit_scores(ffn: Weights, mean: Tensor, root: Tensor) -> tuple[Tensor, Tens
     if ffn.activation != "drelu":
         return gate, gate_bias
     up, up_bias = whitened(ffn.up, ffn.up_bias)
-    return unit(gate + up, gate_bias + up_bias)  # both must be positive, and their sum is the nearest linear test
+    # Both must be positive. The tightest linear test for that weights each by how far below zero its mean is.
+    gate_weight, up_weight = (-gate_bias).clamp_min(0.05), (-up_bias).clamp_min(0.05)
+    return unit(gate * gate_weight[:, None] + up * up_weight[:, None], gate_bias * gate_weight + up_bias * up_weight)
 
 
 class _Model(torch.nn.Module):
@@ -145,11 +156,6 @@ def _contributions(ffn: Weights, x: Tensor) -> Tensor:
     """[tokens, neurons]: the norm of what each firing neuron adds to the output, and 0 for the rest."""
     contributions = torch.mul(*ffn.factors(x)).abs_().mul_(ffn.down_norms)
     return contributions.mul_(ffn.fires(contributions))
-
-
-def _fires(layer: Layer, rows: NDArray[np.integer]) -> NDArray[np.bool_]:
-    parts = [_contributions(layer.experts[0], tensor(layer.inputs[chunk])) > 0 for chunk in chunks(rows)]
-    return torch.cat(parts).cpu().numpy()
 
 
 def _examples(layer: Layer, rows: NDArray[np.integer], start: _Start) -> tuple[Tensor, Tensor]:
