@@ -13,7 +13,6 @@ TERM_BITS = 22  # a block's term is at most 2**22 ...
 MAX_WIDTH = 511 * BLOCK  # ... so this many values add up within int32
 SHARE_BITS = 32  # FFN shares meet in int64, in units of 2**-32
 SUM_BITS = 30  # values in [0, 1] add up as multiples of 2**-30
-TILE_VALUES = 1 << 20  # the reference works on this many values at once, which bounds its scratch; no effect on bits
 
 TINY = 2.0**-60  # the least block maximum, which keeps its reciprocal finite
 MAX_ACTIVATION = 2.0**40

@@ -68,6 +68,11 @@ class FfnWeights:
     def units(self) -> int:
         return ceil_div(self.experts * self.neurons, self.unit_neurons)
 
+    @property
+    def unit_sizes(self) -> Ids:
+        """[units]: the last may be short."""
+        return np.minimum(self.experts * self.neurons - np.arange(self.units) * self.unit_neurons, self.unit_neurons)
+
     def neuron_ids(self, unit_ids: Ids) -> Ids:
         ids = (unit_ids[:, None] * self.unit_neurons + np.arange(self.unit_neurons)).ravel()
         return ids[ids < self.experts * self.neurons]

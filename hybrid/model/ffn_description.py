@@ -1,5 +1,6 @@
 """A layer's FFN as its file defines it: the neurons, and the selector that picks among them."""
 
+import math
 from dataclasses import dataclass
 
 from hybrid.kernels.arithmetic import NEURON_MAJOR_STEP, kernel_type
@@ -44,6 +45,11 @@ class FfnDescription:
         return self.has_thresholds or (self.predictor is not None and not self.predictor.powerinfer)
 
     @property
+    def deciding_matrix(self) -> int:
+        """A neuron counts as active when its row of this matrix is read."""
+        return -1 if self.has_thresholds else 0
+
+    @property
     def selector(self) -> str:
         kinds = {"router": self.router, "predictor": self.predictor, "thresholds": self.has_thresholds}
         return " + ".join(name for name, present in kinds.items() if present) or "none"
@@ -72,10 +78,14 @@ def describe_ffn(fields: Fields, architecture: Architecture, block: str, width: 
         raise fields.error(f"{down.name} is of type {down.type}. A neuron-major matrix can be Q4_0, Q5_0, Q8_0 or F16.")
     bias = fields.optional(f"{stem}.bias", *stack, width)
 
-    predictor, thresholds = None, [None, None]
+    predictor = None
+    thresholds: list[Floats | None] = [None, None]
     if neuron_major:
         predictor = None if experts else _predictor(fields, block, neurons, width)
-        thresholds = [fields.optional(f"{block}.ffn_{name}_threshold", *stack, neurons) for name in ("gate", "hidden")]
+        names = [f"{block}.ffn_{name}_threshold" for name in ("gate", "hidden")]
+        thresholds = [
+            fields.values(name, *stack, neurons, limit=math.inf) if fields.has(name) else None for name in names
+        ]
     weights = FfnWeights(
         gate,
         up,

@@ -50,10 +50,10 @@ class Fields:
         self.unused.pop(name, None)
         return tensor
 
-    def values(self, name: str, *shape: int) -> Floats:
+    def values(self, name: str, *shape: int, limit: float = 2.0**MAX_WEIGHT_EXPONENT) -> Floats:
         tensor = self.tensor(name, *shape)
         values = tensor.floats().reshape(tensor.shape)
-        if not (np.abs(values) < 2.0**MAX_WEIGHT_EXPONENT).all():
+        if not (np.abs(values) < limit).all():
             raise bad_weights(tensor)
         return values
 

@@ -1,7 +1,7 @@
 """The forward pass, written once for every device and placement."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,14 @@ def embed(model: Description, tokens: Sequence[int], positions: NDArray[np.integ
             else model.positions or model.embedding
         )
     return x
+
+
+class _Ending(NamedTuple):
+    """Which tokens go on after the last attention, and how far."""
+
+    rows: int
+    all_rows: bool
+    logits: bool
 
 
 class Transformer:
@@ -62,29 +70,27 @@ class Transformer:
         positions: NDArray[np.integer],
         outputs: Sequence[int],
         slots: NDArray[np.integer] | int = 0,
+        every_ffn: bool = False,
     ) -> Floats:
-        """Run a batch into the KV cache, and return the logits of the tokens whose indices are `outputs`."""
-        places = np.empty((len(tokens), 2), np.int32)
+        """Run a batch into the KV cache, and return the logits of the tokens whose indices are `outputs`.
+
+        No other token needs the last layer's FFN. With `every_ffn` they go through it anyway, to be counted.
+        """
+        model, places = self.model, np.empty((len(tokens), 2), np.int32)
         places[:, 0], places[:, 1] = slots, positions
-        assert (
-            places.min() >= 0 and places[:, 0].max() < self.model.options.slots and positions.max() < self.model.context
-        )
-        rows = np.array(outputs or [0], np.int32)[:, None]
-        inputs = [
-            embed(self.model, tokens, positions),
-            rows,
-            places,
-            places[:, 1:],
-            *(r.at(positions) for r in self._ropes),
-        ]
-        every_row = list(outputs) == list(range(len(tokens)))
+        assert places.min() >= 0 and places[:, 0].max() < model.options.slots and positions.max() < model.context
+        everyone = range(len(tokens))
+        rows = np.array(everyone if every_ffn else outputs, np.int32)[:, None]
+        assert not (every_ffn and outputs)
+        inputs = [embed(model, tokens, positions), rows, places, places[:, 1:], *(r.at(positions) for r in self._ropes)]
+        ending = _Ending(len(rows), every_ffn or list(outputs) == list(everyone), bool(outputs))
 
         def run(x: Array, *uploaded: Array) -> Array:
-            return self._run(x, {self.layers[0].home: uploaded}, inputs[1:], bool(outputs), every_row)
+            return self._run(x, {self.layers[0].home: uploaded}, inputs[1:], ending)
 
         try:
             if len(self._devices) == 1:
-                logits = self._head.replay((len(tokens), len(outputs), every_row), run, inputs)
+                logits = self._head.replay((len(tokens), ending), run, inputs)
             else:
                 result = run(*map(self.layers[0].home.upload, inputs))
                 logits = (self._head if outputs else self.layers[-1].home).download(result)
@@ -93,20 +99,15 @@ class Transformer:
                 device.discard()
             raise
         self.ffn_tokens[:-1] += len(tokens)
-        self.ffn_tokens[-1] += len(outputs)
+        self.ffn_tokens[-1] += len(rows)
         if not outputs:
-            return np.empty((0, self.model.vocabulary), np.float32)
-        if self.model.logit_divisor != 1:
-            logits /= np.float32(self.model.logit_divisor)
+            return np.empty((0, model.vocabulary), np.float32)
+        if model.logit_divisor != 1:
+            logits /= np.float32(model.logit_divisor)
         return logits
 
     def _run(
-        self,
-        x: Array,
-        uploaded: dict[Backend, Sequence[Array]],
-        inputs: list[NDArray[Any]],
-        logits: bool,
-        every_row: bool,
+        self, x: Array, uploaded: dict[Backend, Sequence[Array]], inputs: list[NDArray[Any]], ending: _Ending
     ) -> Array:
         here = self.layers[0].home
         for layer in self.layers:
@@ -116,10 +117,12 @@ class Transformer:
                 uploaded[here] = [here.upload(array) for array in inputs]
             rows, places, positions, *turns = uploaded[here]
             tokens, last = Tokens(places, positions, turns), layer is self.layers[-1]
-            if last and not logits:
+            if last and not ending.rows:
                 layer.attention(x, tokens)  # for its keys and values alone
-                return rows
-            x = layer.run(x, tokens, rows if last and not every_row else None)
+            else:
+                x = layer.run(x, tokens, rows if last and not ending.all_rows else None)
+        if not ending.logits:
+            return rows
         x = move(x, here, self._head)
         self._begin("the output layer")
         return self._head.project(self._head.norm(x, self._output_norm), self._output)[0]

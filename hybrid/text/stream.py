@@ -21,6 +21,11 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
 
+    @property
+    def holds_text(self) -> bool:
+        """Whether `finish` could give anything."""
+        return self.stopped_by is None and bool(self._held or self._decoder.getstate()[0])
+
     def push(self, token: int) -> str:
         """The text that this token makes certain, which may be none."""
         piece = self._tokenizer.piece(token)

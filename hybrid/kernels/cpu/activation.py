@@ -64,7 +64,7 @@ class ActivateArgs(NamedTuple):
 @Kernel
 @traced
 def activate(entry: Value, scratch: Value, a: ActivateArgs) -> Value:
-    """In place. Stage `gate` activates; `up` multiplies by `up` and the router's weight; `only` does both, with no up."""
+    """In place. Stage `gate` activates, `up` multiplies by `up` and the router's weight, `only` is for no gate."""
     (activation, stage), lanes = target.options, target.isa.lanes
     x, up = a.x.start + entry * a.x.stride, a.up.start + entry * a.up.stride
     expert, peak = load(a.routes.expert_of + 4 * entry, I32), Variable(constant(0, I32, lanes))

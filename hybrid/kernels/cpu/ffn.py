@@ -1,5 +1,7 @@
 """The CPU's part of an FFN: whole experts or runs of neurons in tiles, or single neurons in rows."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -115,9 +117,8 @@ class NeuronPart(Part):
         self._width = int(counts.max())
         self._pitch = round_up(self._width, PANEL_ROWS)
         self._present = np.arange(self._pitch) < counts[:, None]
-        self._keeps: list[NDArray[np.generic]] = []
-        self._neuron_ids = self._spread((unit_ids + 1).astype(np.int32))
-        self._keeps[-1] -= 1
+        self._keeps: list[NDArray[Any]] = []
+        self._neuron_ids = self._spread(unit_ids.astype(np.int32), fill=-1)
         self._matrices = [self._load(packer, linear) for linear in weights.matrices]
         self._thresholds = [
             0 if t is None else self._spread(t.ravel()[unit_ids])
@@ -125,10 +126,10 @@ class NeuronPart(Part):
         ]
         self._counts = aligned((len(self._matrices), *self._present.shape), np.int64)
 
-    def _spread(self, values: NDArray[np.generic]) -> int:
+    def _spread(self, values: NDArray[Any], fill: int = 0) -> int:
         """The address of a value per neuron, laid out as [experts, pitch]."""
         self._keeps.append(aligned(self._present.shape, values.dtype))
-        self._keeps[-1][self._present] = values
+        self._keeps[-1][self._present], self._keeps[-1][~self._present] = values, fill
         return address(self._keeps[-1])
 
     def _load(self, packer: Packer, linear: Linear) -> tuple[Packed, RowMajor]:

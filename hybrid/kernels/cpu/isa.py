@@ -51,7 +51,8 @@ def best_isa() -> Isa:
     return [isa for isa in ISAS[: CAPS.index(cap) + 1] if isa.features <= features][-1]
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
+    """A file of /proc or /sys, or nothing where the system lacks it."""
     try:
         return path.read_text()
     except OSError:
@@ -62,7 +63,7 @@ def cgroup_folders(controller: str, root: Path = Path("/")) -> list[Path]:
     """This process's control groups (v1 and v2) and their ancestors, any of which may set a limit."""
     mount = root / "sys/fs/cgroup"
     folders = [mount, mount / controller]
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
@@ -74,9 +75,11 @@ def default_threads(root: Path = Path("/")) -> int:
     """One thread for each physical core that this process may use, within its cgroup quota."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    threads = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
+    threads = len({read_setting(root / topology.format(cpu)) or cpu for cpu in cpus})
     for folder in cgroup_folders("cpu", root):
-        limit = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+        limit = read_setting(folder / "cpu.max") or read_setting(folder / "cpu.cfs_quota_us") + read_setting(
+            folder / "cpu.cfs_period_us"
+        )
         match limit.split():
             case [quota, period] if quota.isdigit() and period.isdigit():
                 threads = min(threads, math.floor(int(quota) / int(period) + 0.5))

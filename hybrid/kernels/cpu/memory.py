@@ -1,5 +1,6 @@
 """Aligned memory for weights and activations."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ def address(array: NDArray[Any] | None) -> int:
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
     """Zeros that start on a cache line."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + LINE + SLACK, np.uint8)
     start = -address(raw) % LINE
     return raw[start : start + size].view(dtype).reshape(shape)

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from hybrid.kernels import arithmetic as spec
 from hybrid.kernels.arithmetic import BLOCK, CACHE_TYPES, CacheType, ceil_div
 from hybrid.kernels.interface import AttentionShape
-from hybrid.kernels.reference.maths import check, exp, exponent, fixed_sum, number, power_of_two, sqrt
+from hybrid.kernels.reference.maths import Site, check, exp, exponent, fixed_sum, number, power_of_two, sqrt
 
 
 def round_heads(x: Tensor, by_length: bool, what: str) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,8 @@ def _decode(blocks: Tensor, kind: CacheType) -> Tensor:
 class _Half:
     """The keys or the values."""
 
-    def __init__(self, shape: AttentionShape, name: str, device: torch.device) -> None:
+    def __init__(self, shape: AttentionShape, name: str, site: Site) -> None:
+        self._tile, device = site.tile, site.device
         self.kind, positions = CACHE_TYPES[name], (shape.slots, shape.kv_heads, shape.capacity)
         self.blocks = torch.zeros(
             (*positions, ceil_div(shape.head_size, BLOCK), self.kind.block_bytes), dtype=torch.uint8, device=device
@@ -80,15 +81,15 @@ class _Half:
     def pieces(self, slot: int, head: int, span: slice) -> Iterator[tuple[slice, Tensor]]:
         """The decoded codes of a span of positions, a bounded piece at a time."""
         blocks = self.blocks[slot, head, span]
-        step = spec.TILE_VALUES // (blocks.shape[1] * BLOCK * BLOCK) * BLOCK
+        step = max(self._tile // (blocks.shape[1] * BLOCK * BLOCK), 1) * BLOCK
         for first in range(0, len(blocks), step):
             yield slice(first, first + step), _decode(blocks[first : first + step], self.kind)
 
 
 class KvCache:
-    def __init__(self, shape: AttentionShape, sinks: Tensor | None, device: torch.device) -> None:
-        self.shape, self.sinks = shape, sinks
-        self.keys, self.values = _Half(shape, shape.key_type, device), _Half(shape, shape.value_type, device)
+    def __init__(self, shape: AttentionShape, sinks: Tensor | None, site: Site) -> None:
+        self.shape, self.sinks, self._tile = shape, sinks, site.tile
+        self.keys, self.values = _Half(shape, shape.key_type, site), _Half(shape, shape.value_type, site)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:
         shape, tokens = self.shape, len(q)
@@ -100,7 +101,7 @@ class KvCache:
         for slot in places[:, 0].unique().tolist():
             mine = (places[:, 0] == slot).nonzero()[:, 0]
             longest = max(int(places[mine, 1].max()) + 1, BLOCK)
-            for rows in mine.split(max(spec.TILE_VALUES // (group * longest * ceil_div(shape.head_size, BLOCK)), 1)):
+            for rows in mine.split(max(self._tile // (group * longest * ceil_div(shape.head_size, BLOCK)), 1)):
                 positions = places[rows, 1].repeat_interleave(group)[:, None]
                 for head in range(shape.kv_heads):
                     sinks = None if self.sinks is None else self.sinks.view(-1, group)[head].repeat(len(rows))[:, None]

@@ -20,8 +20,8 @@ from hybrid.kernels.reference.linear import Matrix, load_matrix, product
 class TorchBackend:
     """See `Backend` for what each method means."""
 
-    def __init__(self, device: str) -> None:
-        self.device = torch.device(device)
+    def __init__(self, device: str, tile: int = 1 << 20) -> None:
+        self._site = maths.Site(torch.device(device), tile)
         self._where = "the model"
 
     @contextmanager
@@ -35,19 +35,19 @@ class TorchBackend:
         return None if array is None else self.upload(array)
 
     def load_linear(self, linear: Linear) -> Matrix:
-        return load_matrix(linear, np.arange(linear.weight.rows), self.device)
+        return load_matrix(linear, np.arange(linear.weight.rows), self._site)
 
     def load_norm(self, norm: Norm) -> tuple[Norm, Tensor, Tensor | None]:
         return norm, self.upload(norm.weight), self._optional(norm.bias)
 
     def load_ffn(self, weights: FfnWeights, unit_ids: Ids) -> Part:
-        return Part(weights, unit_ids, self.device)
+        return Part(weights, unit_ids, self._site)
 
     def new_cache(self, shape: AttentionShape, sinks: Floats | None) -> KvCache:
-        return KvCache(shape, self._optional(sinks), self.device)
+        return KvCache(shape, self._optional(sinks), self._site)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(np.array(array, order="C")).to(self.device)
+        return torch.from_numpy(np.array(array, order="C")).to(self._site.device)
 
     def download(self, array: Tensor) -> NDArray[Any]:
         return array.to("cpu", copy=True).numpy()
@@ -94,7 +94,7 @@ class TorchBackend:
 
     def ffn(self, part: Part, x: Tensor, selection: Selection) -> Tensor:
         """A few tokens at a time, since the hidden values of a whole batch would outweigh all other scratch."""
-        step = max(spec.TILE_VALUES // max(part.weights.neurons, part.weights.width), 1)
+        step = max(self._site.tile // max(part.weights.neurons, part.weights.width), 1)
         share = x.new_empty(x.shape, dtype=torch.int64)
         with self._naming_faults():
             for rows in (slice(first, first + step) for first in range(0, len(x), step)):

@@ -10,22 +10,22 @@ from torch import Tensor
 from hybrid.kernels import arithmetic as spec
 from hybrid.kernels.interface import FfnWeights, Floats, Ids, Selection
 from hybrid.kernels.reference.linear import Matrix, down_share, load_matrix, neuron_share, product
-from hybrid.kernels.reference.maths import ACTIVATIONS, check, on_up
+from hybrid.kernels.reference.maths import ACTIVATIONS, Site, check, on_up
 
 
 class Part:
-    def __init__(self, weights: FfnWeights, unit_ids: Ids, device: torch.device) -> None:
-        self.weights = weights
+    def __init__(self, weights: FfnWeights, unit_ids: Ids, site: Site) -> None:
+        self.weights, device = weights, site.device
         ids = weights.neuron_ids(unit_ids)
         expert_ids, firsts = np.unique(ids // weights.neurons, return_index=True)
         self._spans = dict(zip(expert_ids.tolist(), map(slice, firsts, [*firsts[1:], len(ids)]), strict=True))
-        self._inputs = [load_matrix(linear, ids, device) for linear in weights.matrices[:-1]]
+        self._inputs = [load_matrix(linear, ids, site) for linear in weights.matrices[:-1]]
         down = replace(weights.down, bias=None)
         if weights.neuron_major:
-            self._down = load_matrix(down, ids, device, scales_only=True)
+            self._down = load_matrix(down, ids, site, scales_only=True)
         else:
             rows = (expert_ids[:, None] * weights.width + np.arange(weights.width)).ravel()
-            self._down = load_matrix(down, rows, device, columns=ids if weights.experts == 1 else None)
+            self._down = load_matrix(down, rows, site, columns=ids if weights.experts == 1 else None)
 
         def mine(values: Floats | None) -> Tensor | None:
             return None if values is None else torch.from_numpy(values.ravel()[ids]).to(device)
@@ -99,7 +99,7 @@ class Part:
         """The rows that some token wants, a few at a time. No others are read."""
         self._reads[index, span] += wanted.sum(0).cpu().numpy()
         needed = wanted.any(0).nonzero()[:, 0]
-        for rows in needed.split(max(spec.TILE_VALUES // self.weights.width, 1)) if len(needed) else ():
+        for rows in needed.split(max(matrix.tile // self.weights.width, 1)) if len(needed) else ():
             yield rows, matrix.rows(span).rows(rows)
 
     def _wanted_rows(self, index: int, span: slice, x: Tensor, wanted: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from hybrid.formats.gguf_header import BLOCKS
 from hybrid.kernels import arithmetic as spec
 from hybrid.kernels.arithmetic import BLOCK, ceil_div
 from hybrid.kernels.interface import Ids, Linear, bad_weights
-from hybrid.kernels.reference.maths import OutOfRangeError, check, exponent, power_of_two
+from hybrid.kernels.reference.maths import OutOfRangeError, Site, check, exponent, power_of_two
 from hybrid.kernels.reference.weights import Decoded, decode, round_blocks
 
 
@@ -21,6 +21,7 @@ class Matrix:
     raw: Tensor  # uint8 [rows, bytes]
     bounds: Tensor  # the largest weight that each whole row's scales allow; or its largest scale
     bias: Tensor | None
+    tile: int
 
     @property
     def peak_code(self) -> int:
@@ -33,17 +34,17 @@ class Matrix:
 
 
 def load_matrix(
-    linear: Linear, row_ids: Ids, device: torch.device, columns: Ids | None = None, scales_only: bool = False
+    linear: Linear, row_ids: Ids, site: Site, columns: Ids | None = None, scales_only: bool = False
 ) -> Matrix:
     """Some rows, and of those some whole blocks of columns. A type with no kernels becomes float32."""
-    tensor = linear.weight
+    tensor, device = linear.weight, site.device
     name = tensor.type if tensor.type in spec.PEAK_CODE or tensor.type in spec.FLOAT_TYPES else "F32"
     values, size = BLOCKS[name]
     kept = np.arange(tensor.width // values) if columns is None else np.unique(columns // values)
     raw = torch.empty((len(row_ids), len(kept) * size), dtype=torch.uint8, device=device)
     bounds = torch.empty(len(row_ids))
     peak_code = 1.0 if scales_only else float(spec.PEAK_CODE[spec.kernel_type(name)])
-    step = max(spec.TILE_VALUES // tensor.width, 1)
+    step = max(site.tile // tensor.width, 1)
     for place in np.split(np.arange(len(row_ids)), np.flatnonzero(np.diff(row_ids // step)) + 1):
         first, stop, here = int(row_ids[place[0]]), int(row_ids[place[-1]]) + 1, slice(place[0], place[-1] + 1)
         rows = tensor.read(first, stop) if name == tensor.type else tensor.floats(first, stop).view(np.uint8)
@@ -55,12 +56,12 @@ def load_matrix(
     if not bool((bounds < 2.0**spec.MAX_WEIGHT_EXPONENT).all()):
         raise bad_weights(tensor)
     bias = None if linear.bias is None else torch.from_numpy(linear.bias.ravel()[row_ids]).to(device)
-    return Matrix(name, raw, bounds.to(device), bias)
+    return Matrix(name, raw, bounds.to(device), bias, site.tile)
 
 
 def _tiles(matrix: Matrix, width: int, tokens: int) -> Iterator[tuple[slice, Decoded]]:
     """Few enough rows that neither their codes nor their terms outgrow the scratch that a plan allows."""
-    step = max(spec.TILE_VALUES // (width * ceil_div(tokens, 16)), 1)
+    step = max(matrix.tile // (width * ceil_div(tokens, 16)), 1)
     for first in range(0, len(matrix.raw), step):
         yield slice(first, first + step), decode(matrix.raw[first : first + step], matrix.type)
 

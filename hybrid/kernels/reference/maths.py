@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybrid.kernels import arithmetic as spec
 from hybrid.kernels.interface import Norm
+
+
+class Site(NamedTuple):
+    """A device, and how many values to work on at once there. That bounds the scratch, and changes no bit."""
+
+    device: torch.device
+    tile: int
 
 
 class OutOfRangeError(Exception):

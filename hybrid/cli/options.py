@@ -1,0 +1,132 @@
+"""Flags that several commands share, in groups."""
+
+import functools
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from hybrid.errors import HybridError
+from hybrid.sizes import parse_size
+
+if TYPE_CHECKING:
+    from hybrid.api import Model
+    from hybrid.engine.placing import Request
+    from hybrid.model.description import Description
+    from hybrid.text.tokenizer import Tokenizer
+
+ModelName = Annotated[
+    str | None,
+    Option(
+        "-m",
+        "--model",
+        help="A GGUF or PowerInfer file, a Hugging Face folder, or a hub id (owner/name or owner/name:TYPE). "
+        "The default is ibm-granite/granite-3.1-1b-a400m-instruct.",
+    ),
+]
+Threads = Annotated[int | None, Option("-t", "--threads", help="CPU threads. The default is one for each usable core.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+BUDGET_HELP = "GPU memory for weights, KV cache and scratch: 7G, 512M, or 7.5 for GiB."
+
+
+def thread_count(threads: int | None) -> int | None:
+    """llama.cpp's -1 and 0 stand for the default."""
+    return None if threads in (-1, 0) else threads
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: ModelName = None
+    threads: Threads = None
+    context: Annotated[
+        int | None,
+        Option(
+            "-c", "--ctx-size", help="Positions in the context. 0 is the model's own; the default is that, up to 4096."
+        ),
+    ] = None
+    batch: Annotated[int, Option("-b", "--batch-size", help="Prompt tokens in one pass, at most.")] = 512
+    cache_type_k: Annotated[
+        str, Option("-ctk", "--cache-type-k", help="Keys: f16, q8_0, q6_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.")
+    ] = "f16"
+    cache_type_v: Annotated[str, Option("-ctv", "--cache-type-v", help="Values, likewise.")] = "f16"
+    dense: Annotated[bool, Option("--dense", help="Ignore neuron predictors and thresholds.")] = False
+
+    def describe(self) -> "Description":
+        from hybrid.engine.devices import resolve_threads
+        from hybrid.formats.gguf_file import open_model_file
+        from hybrid.formats.locate import locate
+        from hybrid.model.description import describe
+        from hybrid.model.options import Options
+
+        options = Options(
+            self.context, self.batch, self.cache_type_k.lower(), self.cache_type_v.lower(), dense=self.dense
+        )
+        resolve_threads(thread_count(self.threads))  # refused before any download
+        return describe(open_model_file(locate(self.model)), options)
+
+    def load(self, description: "Description", tokenizer: "Tokenizer", request: "Request") -> "Model":
+        from hybrid.api import Model
+
+        return Model(description, tokenizer, request, thread_count(self.threads))
+
+
+@dataclass(frozen=True)
+class PlacementFlags:
+    vram_budget: Annotated[str | None, Option(help=f"{BUDGET_HELP} The default is that of the last split.")] = None
+    hot_device: Annotated[str, Option(help="auto, cuda, or cpu to send the hot part through torch on the CPU.")] = (
+        "auto"
+    )
+    plan: Annotated[Path | None, Option(help="A plan written by `hybrid split -o`.", readable=False)] = None
+    gpu_layers: Annotated[
+        int | None,
+        Option(
+            "-ngl", "--gpu-layers", "--n-gpu-layers", help="Put the last layers on the GPU whole, instead of a plan."
+        ),
+    ] = None
+
+    def request(self) -> "Request":
+        budget = None if self.vram_budget is None else parse_size(self.vram_budget)
+        from hybrid.engine.placing import Request
+
+        return Request(self.hot_device, budget, self.plan, self.gpu_layers)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass, whose fields Typer then sees as flags."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        built = {name: group(**{key: values.pop(key) for key in fields[name]}) for name, group in groups.items()}
+        command(**built, **values)
+
+    flat = [p for name in own for p in (fields[name].values() if name in groups else [own[name]])]
+    wrapper.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in flat}
+    return wrapper
+
+
+def only_one(**sources: object) -> None:
+    given = [f"--{name.replace('_', '-')}" for name, value in sources.items() if value is not None]
+    if len(given) > 1:
+        raise HybridError(f"{' and '.join(given)} each give the text. Use one of them.")
+
+
+def piped_text() -> str | None:
+    """What is piped to the command, if anything is."""
+    from hybrid.text.files import MAX_TEXT_BYTES, decode_text
+
+    if sys.stdin is None or sys.stdin.isatty():
+        return None
+    return decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "the standard input") or None
+
+
+def print_json(fields: dict[str, Any]) -> None:
+    print(json.dumps(fields, allow_nan=False))

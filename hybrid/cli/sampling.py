@@ -1,0 +1,49 @@
+"""llama.cpp's sampler flags."""
+
+import math
+import re
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from hybrid.errors import HybridError
+
+if TYPE_CHECKING:
+    from hybrid.engine.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    seed: Annotated[int, Option("-s", "--seed", help="-1 draws a fresh one.")] = -1
+    temperature: Annotated[float, Option("--temp", "--temperature", help="0 takes the best token.")] = 0.8
+    top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")] = 40
+    top_p: Annotated[float, Option(help="Keep the best tokens up to this total probability.")] = 0.95
+    min_p: Annotated[float, Option(help="Drop tokens less likely than this share of the best.")] = 0.05
+    typical_p: Annotated[float, Option("--typical", "--typical-p", help="Locally typical sampling; 1 is off.")] = 1.0
+    repeat_penalty: Annotated[float, Option(help="Divides the logits of recent tokens; 1 is off.")] = 1.0
+    repeat_last_n: Annotated[int, Option(help="How many tokens count as recent; -1 is all.")] = 64
+    frequency_penalty: Annotated[float, Option(help="Subtracted for each recent use of a token.")] = 0.0
+    presence_penalty: Annotated[float, Option(help="Subtracted once from each recent token.")] = 0.0
+    logit_bias: Annotated[
+        list[str] | None, Option("-l", "--logit-bias", help="ID+BIAS or ID-BIAS, such as 15043-inf.")
+    ] = None
+
+    def sampling(self) -> "Sampling":
+        from hybrid.engine.sampling import Sampling
+
+        biases: dict[int, float] = {}
+        for text in self.logit_bias or ():
+            if not (
+                match := re.fullmatch(
+                    r"(\d{1,10})([+-](?:inf|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?))", text, re.IGNORECASE | re.ASCII
+                )
+            ):
+                raise HybridError(
+                    f"--logit-bias {text!r:.40} should be a token id, a sign and a number, such as 15043+1.5."
+                )
+            biases[int(match[1])] = biases.get(int(match[1]), 0.0) + float(match[2])
+        # To llama.cpp, any temperature below zero is greedy too.
+        temperature = 0.0 if -math.inf < self.temperature < 0 else self.temperature
+        settings: dict[str, Any] = asdict(self) | {"logit_bias": biases, "temperature": temperature}
+        return Sampling(**settings)

@@ -1,0 +1,102 @@
+"""A loaded model with the sequence that its KV cache holds."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
+
+import numpy as np
+
+from hybrid.engine.devices import load_transformer
+from hybrid.engine.placing import Choice
+from hybrid.errors import HybridError
+from hybrid.kernels.arithmetic import ceil_div
+from hybrid.kernels.interface import Floats
+from hybrid.model.description import Description
+from hybrid.offline import account
+from hybrid.text.tokenizer import Tokenizer
+
+_LARGEST_BATCH = 512  # a larger one is no faster, and its buffers grow with it
+_LOGITS_AT_ONCE = 128
+_MOST_CHARACTERS_A_TOKEN = 64
+
+
+class Session:
+    """Any sequence can be asked for at any time. What it shares with the cached one is not computed again."""
+
+    def __init__(self, model: Description, choice: Choice, threads: int | None) -> None:
+        self.model, self.choice = model, choice
+        self._batch = min(model.options.batch, _LARGEST_BATCH)
+        self._logits_at_once = min(self._batch, _LOGITS_AT_ONCE)
+        hot = None
+        if choice.device:
+            from hybrid.kernels.reference.backend import TorchBackend
+
+            scratch = account.scratch(model, choice.budget_bytes)
+            hot, self._batch = TorchBackend(choice.device, scratch.tile), min(self._batch, scratch.batch)
+            outputs = ceil_div(scratch.batch, account.TOKENS_PER_OUTPUT) if choice.placement.hot_output else self._batch
+            self._logits_at_once = min(self._logits_at_once, outputs)
+        self.transformer = load_transformer(
+            model, threads, choice.placement, hot, choice.hot_bytes if choice.device == "cpu" else 0
+        )
+        self._cached: list[int] = []
+        self._lock = threading.Lock()
+
+    def forget(self) -> None:
+        with self._lock:
+            self._cached = []
+
+    def logits(
+        self, tokens: list[int], count: int = 1, advance: Callable[[int], None] | None = None
+    ) -> tuple[Floats, int]:
+        """The logits after each of the last `count` tokens, and how many tokens came from the cache."""
+        with self._lock:
+            first = len(tokens) - count
+            reused = min(len(self._cached), first)
+            if self._cached[:reused] != tokens[:reused]:
+                reused = next(i for i, (a, b) in enumerate(zip(self._cached, tokens, strict=False)) if a != b)
+            del self._cached[reused:]
+            rows = []
+            while (start := len(self._cached)) < len(tokens):
+                stop = min(start + self._batch, max(start, first) + self._logits_at_once, len(tokens))
+                outputs = range(max(first, start) - start, stop - start)
+                rows.append(self.transformer.forward(tokens[start:stop], np.arange(start, stop), outputs))
+                self._cached += tokens[start:stop]
+                if advance:
+                    advance(stop - start)
+            return rows[-1] if len(rows[-1]) == count else np.concatenate(rows), reused
+
+    def logit_pieces(self, tokens: list[int], first: int) -> Iterator[Floats]:
+        """The logits after every token from index `first` on, a bounded piece at a time."""
+        for start in range(first, len(tokens), _LOGITS_AT_ONCE):
+            stop = min(start + _LOGITS_AT_ONCE, len(tokens))
+            yield self.logits(tokens[:stop], stop - start)[0]
+
+    def frequencies(self) -> account.Frequencies:
+        """Over all tokens so far."""
+        counted = zip(self.transformer.layers, self.transformer.ffn_tokens, strict=True)
+        return [layer.reads() / max(int(tokens), 1) for layer, tokens in counted]
+
+    def active_share(self) -> float:
+        """The share of FFN neurons that the selectors have kept."""
+        kept = total = 0.0
+        for layer, frequency in zip(self.model.layers, self.frequencies(), strict=True):
+            sizes = layer.ffn.weights.unit_sizes
+            kept, total = kept + (frequency[layer.ffn.deciding_matrix] * sizes).sum(), total + sizes.sum()
+        return float(kept / total)
+
+
+def prompt_tokens(model: Description, tokenizer: Tokenizer, prompt: str | Sequence[int], spare: int = 0) -> list[int]:
+    """The checked ids of a prompt that leaves `spare` positions of the context free."""
+    room = f"the context holds {model.context}{', the reply included' if spare else ''}"
+    fix = "Shorten the prompt, or raise the context with -c."
+    if isinstance(prompt, str) and len(prompt) > max(_MOST_CHARACTERS_A_TOKEN * model.context, 1 << 20):
+        raise HybridError(f"The prompt has {len(prompt)} characters, and {room} tokens. {fix}")  # too long to count
+    tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    if len(tokens) == 0:
+        raise HybridError("The prompt is empty, and this model has no BOS token to start from. Give some text.")
+    if len(tokens) + spare > model.context:
+        raise HybridError(f"The prompt has {len(tokens)} tokens, and {room}. {fix}")
+    for token in tokens:
+        if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < model.vocabulary:
+            raise HybridError(f"There is no token {token!r:.40}: this model's ids are 0 to {model.vocabulary - 1}.")
+    return [int(token) for token in tokens]

@@ -1,0 +1,1 @@
+"""Work done ahead of generating: profiles and placements."""

@@ -1,0 +1,100 @@
+"""A solved placement, with what it was solved for, on disk."""
+
+import base64
+import hashlib
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hybrid.model.description import Description
+from hybrid.offline.records import read_record, write_record
+from hybrid.storage import cache_root
+from solver import Placement, Solution
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Conditions:
+    budget_bytes: int
+    device: str  # cuda or cpu
+    context: int
+    batch: int
+    cache_type_k: str
+    cache_type_v: str
+    slots: int
+    dense: bool
+    draft: str | None = None  # the content hash of a draft model that shares the budget
+
+    @staticmethod
+    def of(model: Description, budget_bytes: int, device: str) -> "Conditions":
+        return Conditions(budget_bytes, device, **asdict(model.options))
+
+
+@dataclass(frozen=True)
+class Plan:
+    conditions: Conditions
+    solution: Solution
+    hot_activation_share: float
+
+
+def plan_path(model: Description) -> Path:
+    """Where `split` leaves its plan, and `run` looks."""
+    return cache_root() / "plans" / f"{model.file.content_hash()[:32]}.json"
+
+
+def derived_plan_path(model: Description, conditions: Conditions, profile_stamp: str) -> Path:
+    """Where `run` keeps a plan that it solved by itself, so that the user's own is not replaced."""
+    digest = hashlib.sha256(repr((VERSION, conditions, profile_stamp)).encode()).hexdigest()[:16]
+    return cache_root() / "plans" / f"{model.file.content_hash()[:32]}-{digest}.json"
+
+
+def save_plan(path: Path, model: Description, plan: Plan) -> None:
+    solution, layers = plan.solution, []
+    for layer, trunk, units in zip(
+        model.layers, solution.placement.hot_trunks, solution.placement.hot_units, strict=True
+    ):
+        bits = np.packbits(np.isin(np.arange(layer.ffn.weights.units), units))
+        layers.append({"hot_trunk": bool(trunk), "hot_units": base64.b64encode(bits.tobytes()).decode()})
+    fields = {
+        "conditions": asdict(plan.conditions),
+        "planned_bytes": solution.planned_bytes,
+        "predicted_seconds": solution.predicted_seconds,
+        "solver_status": solution.status,
+        "gap": solution.gap,
+        "hot_activation_share": plan.hot_activation_share,
+        "hot_output": bool(solution.placement.hot_output),
+        "layers": layers,
+    }
+    write_record(path, "plan", VERSION, model.file, fields)
+
+
+def load_plan(path: Path, model: Description) -> Plan:
+    with read_record(path, "plan", VERSION, model.file, "hybrid split") as record:
+        trunks, units = [], []
+        for layer, stored in zip(model.layers, record["layers"], strict=True):
+            bits = np.unpackbits(np.frombuffer(base64.b64decode(stored["hot_units"], validate=True), np.uint8))
+            if not 0 <= len(bits) - layer.ffn.weights.units < 8:
+                raise ValueError("another number of units")
+            trunks.append(bool(stored["hot_trunk"]))
+            units.append(np.flatnonzero(bits[: layer.ffn.weights.units]))
+        conditions = Conditions(**record["conditions"])
+        if type(conditions.budget_bytes) is not int or conditions.budget_bytes < 0:
+            raise ValueError("no budget")
+        placement = Placement(tuple(trunks), tuple(units), bool(record["hot_output"]))
+        figures = (
+            int(record["planned_bytes"]),
+            float(record["predicted_seconds"]),
+            str(record["solver_status"]),
+            float(record["gap"]),
+        )
+        return Plan(conditions, Solution(placement, *figures), float(record["hot_activation_share"]))
+
+
+def stored_plan(model: Description) -> Plan | None:
+    """The plan of the last `split`. The model is not hashed where none has ever been made."""
+    if os.path.isdir(cache_root() / "plans") and os.path.exists(path := plan_path(model)):
+        return load_plan(path, model)
+    return None

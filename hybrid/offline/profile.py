@@ -1,0 +1,159 @@
+"""How often each neuron or expert fires."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybrid.engine.devices import load_transformer
+from hybrid.errors import HybridError
+from hybrid.formats.gguf_file import ModelFile
+from hybrid.kernels.interface import Ids
+from hybrid.model.description import Description, describe
+from hybrid.model.options import Options
+from hybrid.offline.account import Frequencies, dense_frequencies
+from hybrid.offline.records import read_record, write_record
+from hybrid.offline.sample_text import PROMPTS, write_samples
+from hybrid.report import log, progress
+from hybrid.storage import cache_folder, cache_root
+from hybrid.text.tokenizer import load_tokenizer
+
+VERSION = 1
+SAMPLE_TOKENS = 96  # for each built-in prompt
+CHUNK_TOKENS = 512
+DEFAULT_MAX_TOKENS = 32768
+
+
+@dataclass(frozen=True)
+class Profile:
+    source: str
+    tokens: list[int]  # that went through each layer's FFN
+    reads: list[Ids]  # for each layer, [matrices, units]
+
+    @property
+    def frequencies(self) -> Frequencies:
+        return [reads / tokens for reads, tokens in zip(self.reads, self.tokens, strict=True)]
+
+
+def measure_profile(
+    file: ModelFile, threads: int | None, text: tuple[str, str] | None = None, max_tokens: int = DEFAULT_MAX_TOKENS
+) -> Profile:
+    """`text` is a name and its contents. Without it, the model writes its own."""
+    tokenizer, longest = load_tokenizer(file), describe(file, Options()).context
+    if text is None:
+        model = describe(file, Options(context=min(SAMPLE_TOKENS, longest), slots=len(PROMPTS)))
+        transformer = load_transformer(model, threads)
+        write_samples(transformer, tokenizer, PROMPTS)
+    else:
+        start = tokenizer.encode("")
+        ids = tokenizer.encode(text[1][: 32 * max_tokens], add_bos=False, parse_special=False)[:max_tokens]
+        if not text[1].strip():
+            raise HybridError(f"{text[0]}: it holds no text. Give some, or leave -f out and the model writes its own.")
+        model = describe(file, Options(context=min(CHUNK_TOKENS, longest)))
+        transformer, step = load_transformer(model, threads), max(model.context - len(start), 1)
+        with progress("Profiling", len(ids)) as advance:
+            for first in range(0, len(ids), step):
+                chunk = (start + ids[first : first + step])[: model.context]
+                transformer.forward(chunk, np.arange(len(chunk)), [], every_ffn=True)
+                advance(step)
+    source = "text that the model wrote" if text is None else text[0]
+    return Profile(source, transformer.ffn_tokens.tolist(), [layer.reads() for layer in transformer.layers])
+
+
+def profile_path(file: ModelFile) -> Path:
+    return cache_root() / "profiles" / f"{file.content_hash()[:32]}.json"
+
+
+def save_profile(file: ModelFile, profile: Profile) -> None:
+    layers = [{"tokens": n, "reads": reads.tolist()} for n, reads in zip(profile.tokens, profile.reads, strict=True)]
+    cache_folder("profiles")
+    write_record(profile_path(file), "profile", VERSION, file, {"source": profile.source, "layers": layers})
+
+
+def stored_profile(model: Description) -> Profile | None:
+    """Our own if there is one, or else the counts that PowerInfer ships beside a model."""
+    path = profile_path(model.file)
+    if not path.exists():
+        return _powerinfer_profile(model) if model.file.powerinfer else None
+    with read_record(path, "profile", VERSION, model.file, "hybrid profile") as record:
+        tokens = [int(layer["tokens"]) for layer in record["layers"]]
+        reads = [np.array(layer["reads"], np.int64) for layer in record["layers"]]
+        for count, array, expected in zip(tokens, reads, dense_frequencies(model), strict=True):
+            if array.shape != expected.shape or array.min() < 0 or count < max(array.max(), 1):
+                raise ValueError("counts that do not fit the model")
+        return Profile(str(record["source"]), tokens, reads)
+
+
+def _powerinfer_profile(model: Description) -> Profile | None:
+    folder = model.file.path.parent / "activation"
+    paths = [folder / f"activation_{index}.pt" for index in range(len(model.layers))]
+    if missing := [path for path in paths if not path.is_file()]:
+        if folder.is_dir():
+            log.warning("%s is missing, so the counts in that folder are not used.", missing[0])
+        return None
+    counts = [
+        _activation_counts(path, layer.ffn.weights.neurons) for path, layer in zip(paths, model.layers, strict=True)
+    ]
+    # The files do not say how many tokens were counted. The hottest neuron stands for one that always fires.
+    top, tokens = max(layer.max() for layer in counts), 1 << 30
+    if top == 0:
+        log.warning("Every count in %s is zero, so they are not used.", folder)
+        return None
+    matrices = len(model.layers[0].ffn.weights.matrices)
+    reads = [np.tile(np.rint(layer / top * tokens).astype(np.int64), (matrices, 1)) for layer in counts]
+    return Profile(str(folder), [tokens] * len(reads), reads)
+
+
+def _activation_counts(path: Path, neurons: int) -> np.ndarray:
+    import torch
+
+    fix = "Fetch it again, or run `hybrid profile` to do without it."
+    try:
+        counts = torch.load(path, map_location="cpu", weights_only=True).detach().double().numpy()
+    except Exception as error:  # torch lets the errors of zip, pickle and its own readers through
+        raise HybridError(f"{path}: this is not a saved tensor of counts. {fix}") from error
+    if counts.shape != (neurons,) or not (np.isfinite(counts) & (counts >= 0)).all():
+        raise HybridError(f"{path}: it should hold {neurons} counts, none of them negative. {fix}")
+    return counts
+
+
+def needs_profile(model: Description) -> bool:
+    return any(layer.ffn.selector != "none" for layer in model.layers)
+
+
+def frequencies_for(model: Description, threads: int | None) -> Frequencies:
+    """From the stored profile, which is made first if there is none."""
+    if not needs_profile(model):
+        return dense_frequencies(model)
+    profile = stored_profile(model)
+    if profile is None:
+        log.info("This model has no profile yet, so it is profiled first, on text that it writes itself.")
+        profile = measure_profile(model.file, threads)
+        save_profile(model.file, profile)
+    if model.options.dense:  # only routers select, and the first matrix is read whenever an expert is called
+        profile = replace(profile, reads=[np.broadcast_to(reads[0], reads.shape) for reads in profile.reads])
+    return profile.frequencies
+
+
+def firing_statistics(model: Description, profile: Profile) -> list[dict[str, Any]]:
+    layers = []
+    for index, (layer, frequency) in enumerate(zip(model.layers, profile.frequencies, strict=True)):
+        ffn = layer.ffn
+        firing = np.sort(frequency[ffn.deciding_matrix])[::-1]
+        layers.append(
+            {
+                "layer": index,
+                "selector": ffn.selector,
+                "unit": "neuron" if ffn.weights.neuron_major else "expert" if ffn.router else "run of neurons",
+                "units": len(firing),
+                "active_share": float(firing.mean()),
+                "max_frequency": float(firing[0]),
+                "never_fired": int((firing == 0).sum()),
+                "hottest_quarter_share": float(
+                    np.interp(len(firing) / 4, np.arange(len(firing) + 1), np.cumsum([0, *firing]))
+                    / (firing.sum() or 1)
+                ),
+            }
+        )
+    return layers

@@ -1,0 +1,52 @@
+"""The versioned JSON files that Hybrid keeps about a model."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hybrid.errors import HybridError
+from hybrid.formats.gguf_file import ModelFile
+from hybrid.storage import atomic_write
+from hybrid.text.files import decode_text
+
+_MAX_BYTES = 1 << 28
+
+
+def write_record(path: Path, kind: str, version: int, file: ModelFile, fields: dict[str, Any]) -> None:
+    header = {
+        "format": f"hybrid-{kind}",
+        "version": version,
+        "model": file.content_hash(),
+        "model_name": file.path.name,
+    }
+    with atomic_write(path) as temporary:
+        temporary.write_text(json.dumps(header | fields, separators=(",", ":")) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def read_record(path: Path, kind: str, version: int, file: ModelFile, command: str) -> Iterator[dict[str, Any]]:
+    """Yield the fields. If the block finds one missing or malformed, the user is told to run `command`."""
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(64)
+            data = start + stream.read(_MAX_BYTES) if b"{" in start else b""
+    except OSError as error:
+        raise HybridError(f"{path}: cannot read the {kind}: {error.strerror}. `{command}` makes one.") from error
+    try:
+        record = json.loads(decode_text(data, str(path)))
+        if record["format"] != f"hybrid-{kind}":
+            raise ValueError("another format")
+        if record["version"] > version:
+            raise HybridError(
+                f"{path}: this {kind} is of version {record['version']}, from a later Hybrid. Upgrade Hybrid."
+            )
+        if record["model"] != file.content_hash():
+            raise HybridError(
+                f"{path}: this {kind} was made for another model ({record['model_name']!s:.100}), not for {file.path}. "
+                f"Run `{command}` on this one."
+            )
+        yield record
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise HybridError(f"{path}: this is not a Hybrid {kind}, or it is damaged. Run `{command}` again.") from error

@@ -1,0 +1,58 @@
+"""From a model and a budget to a placement."""
+
+import numpy as np
+
+import solver
+from hybrid.errors import HybridError
+from hybrid.model.description import Description
+from hybrid.offline import account
+from hybrid.offline.plan import Conditions, Plan
+from hybrid.offline.profile import frequencies_for
+from solver import Placement
+
+
+def planned_bytes(model: Description, placement: Placement, budget_bytes: int, device: str) -> int:
+    return solver.planned_bytes(
+        account.problem(model, account.dense_frequencies(model), budget_bytes, device), placement
+    )
+
+
+def layer_placement(model: Description, gpu_layers: int) -> Placement:
+    """Whole layers from the end, as in llama.cpp, where the output matrix counts as the last layer."""
+    trunks = tuple(index > len(model.layers) - gpu_layers for index in range(len(model.layers)))
+    units = tuple(np.arange(layer.ffn.weights.units * hot) for layer, hot in zip(model.layers, trunks, strict=True))
+    return Placement(trunks, units, gpu_layers > 0)
+
+
+def solve_plan(model: Description, conditions: Conditions, threads: int | None) -> Plan:
+    budget, frequencies = conditions.budget_bytes, account.dense_frequencies(model)
+    problem = account.problem(model, frequencies, budget, conditions.device)
+    everything = solver.planned_bytes(problem, layer_placement(model, len(model.layers) + 1))
+    if problem.reserve_bytes < budget < everything:  # otherwise no profile could change the answer
+        frequencies = frequencies_for(model, threads)
+        problem = account.problem(model, frequencies, budget, conditions.device)
+    try:
+        solution = solver.solve(problem)
+    except solver.SolverError as error:
+        raise HybridError(f"{model.file.path}: no placement was found, and no plan was written. {error}") from error
+    hot = total = 0.0
+    for layer, frequency, units in zip(model.layers, frequencies, solution.placement.hot_units, strict=True):
+        firing = frequency[layer.ffn.deciding_matrix] * layer.ffn.weights.unit_sizes
+        hot, total = hot + firing[units].sum(), total + firing.sum()
+    return Plan(conditions, solution, float(hot / (total or 1)))
+
+
+def hot_neurons(model: Description, placement: Placement) -> list[int]:
+    """For each layer."""
+    return [
+        int(layer.ffn.weights.unit_sizes[units].sum())
+        for layer, units in zip(model.layers, placement.hot_units, strict=True)
+    ]
+
+
+def neuron_counts(model: Description, placement: Placement) -> dict[str, int]:
+    hot = sum(hot_neurons(model, placement))
+    return {
+        "hot_neurons": hot,
+        "cold_neurons": sum(int(layer.ffn.weights.unit_sizes.sum()) for layer in model.layers) - hot,
+    }
