@@ -1,8 +1,16 @@
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+
+# Tests work on tiny arrays, where torch's threads only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +19,56 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the public test files are not beside this checkout")
     return SHARED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Compiled kernels last from one test run to the next. Nothing goes into the user's own cache."""
+    kept = ROOT / ".pytest_cache" / "hybrid"
+    (kept / "kernels").mkdir(parents=True, exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HYBRID_CACHE", str(kept))
+        patch.delenv("HYBRID_ISA", raising=False)
+        from hybrid.kernels.cpu.compiler import kernel_folder
+
+        kernel_folder()  # this process keeps to it from now on
+        patch.setenv("HYBRID_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield kept / "kernels"
+
+
+@pytest.fixture(autouse=True)
+def cache(kernel_cache, tmp_path_factory, monkeypatch):
+    """Each test starts with no plans, profiles or converted models."""
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "kernels").symlink_to(kernel_cache)
+    monkeypatch.setenv("HYBRID_CACHE", str(folder))
+    return folder
+
+
+class Command:
+    """`hybrid` in a process of its own, as users run it."""
+
+    def __call__(self, *arguments, stdin=b"", env=None):
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        command = [sys.executable, "-m", "hybrid", *map(str, arguments)]
+        done = subprocess.run(command, input=stdin, capture_output=True, env=environment, timeout=900, check=False)
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def json(self, *arguments, **settings):
+        done = self(*arguments, "--json", **settings)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def error(self, *arguments, **settings):
+        """The one message of a command that must fail."""
+        done = self(*arguments, **settings)
+        messages = [line for line in done.stderr.splitlines() if line.lower().startswith("error")]
+        assert done.returncode != 0 and len(messages) == 1 and not done.stdout, (done.stdout, done.stderr)
+        return messages[0]
+
+
+@pytest.fixture(scope="session")
+def hybrid_cli():
+    return Command()

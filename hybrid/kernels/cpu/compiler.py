@@ -74,7 +74,7 @@ def _decoder(annotation: Any) -> Any:
 
 
 @cache
-def _cache_folder() -> Path | None:
+def kernel_folder() -> Path | None:
     """Numba notices edits to a kernel's own file alone, so the folder is named after all of them."""
     here = Path(__file__).parent
     sources = b"".join(path.read_bytes() for path in (*sorted(here.glob("*.py")), here.parent / "arithmetic.py"))
@@ -129,7 +129,7 @@ class Kernel:
         }
         entry = FunctionType(_entry.__code__, scope)
         entry.__qualname__ = name = f"{self._source.__name__}_{variant}"  # a cache file of its own
-        folder, own_setting = _cache_folder(), numba.config.CACHE_DIR
+        folder, own_setting = kernel_folder(), numba.config.CACHE_DIR
         if not Kernel._announced and not (folder and any(folder.glob(f"*/*.{name}-*"))):
             Kernel._announced = True
             log.info("Compiling kernels for this CPU. They are kept for later runs.")
