@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from hybrid.cli import files, placement, run
+from hybrid.cli import files, perplexity, placement, run
 from hybrid.cli.options import with_groups
 from hybrid.errors import HybridError
 from hybrid.report import log
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run.run, placement.split, placement.profile, files.quantize, files.tokenize):
+for command in (run.run, placement.split, placement.profile, perplexity.perplexity, files.quantize, files.tokenize):
     app.command()(with_groups(command))
 
 
