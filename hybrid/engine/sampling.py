@@ -85,8 +85,10 @@ def _within(value: float, kind: type, low: float, high: float) -> bool:
 class Sampler:
     """Draws tokens. It holds no state, so any position can be sampled again, or out of turn."""
 
-    def __init__(self, settings: Sampling, vocabulary_size: int, banned: Iterable[int] = ()) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Sampling, vocabulary_size: int, banned: Iterable[int] = (), unpenalised: Iterable[int] = ()
+    ) -> None:
+        self.settings, self._unpenalised = settings, tuple(unpenalised)
         self.seed = int.from_bytes(os.urandom(4)) >> 1 if settings.seed is None or settings.seed < 0 else settings.seed
         biases = {**settings.logit_bias, **dict.fromkeys(banned, -math.inf)}
         for token in biases:
@@ -141,6 +143,8 @@ class Sampler:
         logits[self._biased_ids] = _saturated(logits[self._biased_ids] + self._biases)
         if self._penalises:
             seen = Counter(history if settings.repeat_last_n < 0 else history[-settings.repeat_last_n :])
+            for token in self._unpenalised:
+                del seen[token]
             ids, counts = np.fromiter(seen, np.int64), np.fromiter(seen.values(), np.float64)
             values = logits[ids].astype(np.float64)
             values = np.where(values > 0, values / settings.repeat_penalty, values * settings.repeat_penalty)
