@@ -1,5 +1,6 @@
 """Decides, once at load, what runs where."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class Request:
     budget_bytes: int | None = None
     plan: Path | None = None
     gpu_layers: int | None = None  # -1 is all
+    cold_neurons: bool = False  # whatever else goes to the hot device
 
     def __post_init__(self) -> None:
         if self.hot_device not in HOT_DEVICES:
@@ -73,6 +75,8 @@ def choose_placement(model: Description, request: Request, threads: int | None) 
             stored.conditions.budget_bytes if stored and request.budget_bytes is None else request.budget_bytes or 0
         )
         placement = _plan_for(model, Conditions.of(model, budget, device), stored, threads).solution.placement
+    if request.cold_neurons:
+        placement = replace(placement, hot_units=all_cold(model).hot_units)
     size = planned_bytes(model, placement, budget, device)
     if size > budget:
         fix = (
@@ -97,7 +101,7 @@ def _plan_for(model: Description, conditions: Conditions, stored: Plan | None, t
         profile = profile_path(model.file)
         return derived_plan_path(model, conditions, str(profile.stat().st_mtime_ns) if profile.exists() else "")
 
-    if path().exists():
+    with suppress(HybridError):  # one that is missing or damaged is solved again
         return load_plan(path(), model)
     why = "The plan was made for another budget or other settings" if stored else "There is no plan yet"
     log.info("%s, so one is solved for %s.", why, format_size(conditions.budget_bytes))
