@@ -1,15 +1,16 @@
 """The Python interface. The `hybrid` command is a shell over it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from hybrid.engine.devices import resolve_threads
-from hybrid.engine.generation import Generation
+from hybrid.engine.generation import MAX_TOKENS, Generation
 from hybrid.engine.placing import Request, choose_placement
-from hybrid.engine.sampling import Sampling
+from hybrid.engine.sampling import Sampler, Sampling
 from hybrid.engine.session import Session, prompt_tokens
 from hybrid.errors import HybridError
 from hybrid.formats.gguf_file import open_model_file
@@ -17,7 +18,7 @@ from hybrid.formats.locate import locate
 from hybrid.kernels.cpu.isa import best_isa
 from hybrid.kernels.interface import Floats
 from hybrid.model.description import Description, describe
-from hybrid.model.options import DEFAULT_BATCH, Options
+from hybrid.model.options import DEFAULT_BATCH, Options, check_count
 from hybrid.offline.split import neuron_counts
 from hybrid.report import log
 from hybrid.sizes import parse_size
@@ -45,12 +46,20 @@ class Model:
         self._tokenizer = tokenizer
         self._session = Session(description, choose_placement(description, request, threads), threads)
 
+    def __repr__(self) -> str:
+        return f"<hybrid.Model {self.path.name}, context {self.context}>"
+
     def tokenize(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[int]:
         """`add_bos` puts BOS first if the model uses one. Without `parse_special`, markers stay plain text."""
+        _expect("The text", text, str, "a string")
         return self._tokenizer.encode(text, add_bos=add_bos, parse_special=parse_special)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens)
+        _expect("The tokens", tokens, Iterable, "token ids")
+        ids = list(tokens)
+        for token in ids:
+            check_count("A token id", token, 0, self.vocabulary_size - 1)
+        return self._tokenizer.decode(ids)
 
     def generate(
         self,
@@ -58,16 +67,28 @@ class Model:
         *,
         max_tokens: int | None = None,
         sampling: Sampling | None = None,
-        stop: Sequence[str] = (),
+        stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
     ) -> Generation:
         """Continue raw text or token ids. Nothing is computed until the result is iterated."""
-        return Generation(self._session, self._tokenizer, prompt, max_tokens, sampling or Sampling(), stop, ignore_eos)
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens, 0, MAX_TOKENS)
+        _expect("sampling", sampling, Sampling | None, "a hybrid.Sampling")
+        stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+        for text in stops:
+            _expect("A stop string", text, str, "a string")
+        ids = self._prompt(prompt, spare=0 if max_tokens == 0 else 1)
+        sampler = Sampler(sampling or Sampling(), self.vocabulary_size, self._tokenizer.end_ids if ignore_eos else ())
+        return Generation(self._session, self._tokenizer, ids, max_tokens, sampler, stops)
 
     def logits(self, prompt: str | Sequence[int]) -> Floats:
         """float32 [tokens, vocabulary]: row i scores the token that follows token i."""
-        tokens = prompt_tokens(self._session.model, self._tokenizer, prompt)
-        return np.concatenate(list(self._session.logit_pieces(tokens, 0)))
+        return np.concatenate(list(self._session.logit_pieces(self._prompt(prompt), 0)))
+
+    def _prompt(self, prompt: str | Sequence[int], spare: int = 0) -> list[int]:
+        if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence | np.ndarray):
+            raise HybridError(f"The prompt must be a string or a list of token ids, but it is {prompt!r:.40}.")
+        return prompt_tokens(self._session.model, self._tokenizer, prompt, spare)
 
     @property
     def placement(self) -> dict[str, int]:
@@ -79,6 +100,16 @@ class Model:
     def active_share(self) -> float:
         """The share of FFN neurons that were active, over all tokens so far."""
         return self._session.active_share()
+
+
+def _expect(name: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise HybridError(f"{name} must be {wanted}, but it is {value!r:.40}.")
+
+
+def session_of(model: Model) -> Session:
+    """For the commands that need more than the public interface."""
+    return model._session
 
 
 def load(
@@ -102,5 +133,6 @@ def load(
     options = Options(context, batch, cache_type_k, cache_type_v, dense=dense)
     budget = None if vram_budget is None else parse_size(vram_budget)
     request = Request(hot_device, budget, None if plan is None else Path(plan), gpu_layers)
+    resolve_threads(threads)  # refused before any download
     file = open_model_file(locate(model))
     return Model(describe(file, options), load_tokenizer(file), request, threads)

@@ -9,7 +9,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from hybrid.cli import files, perplexity, placement, run
+from hybrid.cli.console import clean_stops, prepare_streams, write
 from hybrid.cli.options import with_groups
+from hybrid.cli.parsing import Command
+from hybrid.cli.powerinfer import RunCommand
 from hybrid.errors import HybridError
 from hybrid.report import log
 
@@ -20,8 +23,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (run.run, placement.split, placement.profile, perplexity.perplexity, files.quantize, files.tokenize):
-    app.command()(with_groups(command))
+app.command(cls=RunCommand, epilog="The flags of PowerInfer's `main` work too: see docs/powerinfer.md.")(
+    with_groups(run.run)
+)
+for command in (placement.split, placement.profile, perplexity.perplexity, files.quantize, files.tokenize):
+    app.command(cls=Command)(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -41,32 +47,29 @@ def _root(
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)  # looked up each time, since a progress bar wraps it
+        with suppress(OSError):
+            print(record.getMessage(), file=sys.stderr)  # looked up each time, since a progress bar wraps it
 
 
 def _fail(message: object) -> NoReturn:
     with suppress(OSError):
         print(f"error: {message}", file=sys.stderr)
-    try:
-        sys.stdout.flush()
-    except OSError:  # or Python would report it again on its way out
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(1)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the cores that ours need
     if not log.handlers:
         log.addHandler(_Stderr())
     log.setLevel(logging.INFO)
     log.propagate = False
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace", encoding=None if sys.stdout.isatty() else "utf-8")
+    prepare_streams()
     try:
-        try:
-            app(prog_name="hybrid")
-        finally:
-            sys.stdout.flush()
+        with clean_stops():
+            try:
+                app(arguments, prog_name="hybrid")
+            finally:
+                write("")
     except HybridError as error:
         _fail(error)
     except MemoryError:

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from hybrid.cli.console import write
 from hybrid.cli.options import AsJson, ModelName, only_one, piped_text, print_json
+from hybrid.cli.tables import token_line
 from hybrid.errors import HybridError
 from hybrid.report import log
 from hybrid.sizes import format_size
@@ -55,11 +57,7 @@ def tokenize(
     tokenizer = load_tokenizer(open_model_file(locate(model)))
     tokens = tokenizer.encode(text, add_bos=not no_bos, parse_special=not no_parse_special)
     if as_json:
-        typed = (
-            tokenizer.encode(text, add_bos=False, parse_special=not no_parse_special)
-            if tokens[:1] == [tokenizer.bos_id]
-            else tokens
-        )
+        added_bos = tokens[:1] == [tokenizer.bos_id] and not no_bos  # unless the text itself starts with one
+        typed = tokenizer.encode(text, add_bos=False, parse_special=not no_parse_special) if added_bos else tokens
         return print_json({"tokens": tokens, "text": tokenizer.decode(typed, special=True)})
-    for token in tokens:
-        print(f"{token:6} -> {tokenizer.piece(token, special=True).decode(errors='backslashreplace')!r}")
+    write("".join(f"{token_line(tokenizer, token)}\n" for token in tokens))

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from hybrid.cli.console import write
+from hybrid.cli.powerinfer import overridden
 from hybrid.errors import HybridError
 from hybrid.sizes import parse_size
 
@@ -56,7 +58,8 @@ class ModelFlags:
     cache_type_v: Annotated[str, Option("-ctv", "--cache-type-v", help="Values, likewise.")] = "f16"
     dense: Annotated[bool, Option("--dense", help="Ignore neuron predictors and thresholds.")] = False
 
-    def describe(self) -> "Description":
+    def describe(self, keys: dict[str, Any] | None = None) -> "Description":
+        """`keys` replace metadata of the model's architecture."""
         from hybrid.engine.devices import resolve_threads
         from hybrid.formats.gguf_file import open_model_file
         from hybrid.formats.locate import locate
@@ -67,7 +70,7 @@ class ModelFlags:
             self.context, self.batch, self.cache_type_k.lower(), self.cache_type_v.lower(), dense=self.dense
         )
         resolve_threads(thread_count(self.threads))  # refused before any download
-        return describe(open_model_file(locate(self.model)), options)
+        return describe(overridden(open_model_file(locate(self.model)), keys or {}), options)
 
     def load(self, description: "Description", tokenizer: "Tokenizer", request: "Request") -> "Model":
         from hybrid.api import Model
@@ -90,7 +93,10 @@ class PlacementFlags:
     ] = None
 
     def request(self) -> "Request":
-        budget = None if self.vram_budget is None else parse_size(self.vram_budget)
+        # -1 is how PowerInfer spells a budget that is not given.
+        budget = (
+            None if self.vram_budget is None or self.vram_budget in ("-1", "-1.0") else parse_size(self.vram_budget)
+        )
         from hybrid.engine.placing import Request
 
         return Request(self.hot_device, budget, self.plan, self.gpu_layers)
@@ -119,6 +125,21 @@ def only_one(**sources: object) -> None:
         raise HybridError(f"{' and '.join(given)} each give the text. Use one of them.")
 
 
+def check_output(path: Path | None, model: "Description", *inputs: Path | None) -> None:
+    """Refuse a file to write before the work is done, and never write over what the command reads."""
+    if path is None:
+        return
+    if path.is_dir():
+        raise HybridError(f"{path}: this is a folder. Name a file to write.")
+    if not path.parent.is_dir():
+        raise HybridError(f"{path}: cannot write it: there is no folder {path.parent}.")
+    if path.exists() and not path.is_file():
+        raise HybridError(f"{path}: this is a device or a pipe. Name a file to write.")
+    sources = {*inputs, model.file.path, *(tensor.path for tensor in model.file.tensors.values())}
+    if path.exists() and any(source and source.exists() and path.samefile(source) for source in sources):
+        raise HybridError(f"{path}: the command reads this file. Name another to write.")
+
+
 def piped_text() -> str | None:
     """What is piped to the command, if anything is."""
     from hybrid.text.files import MAX_TEXT_BYTES, decode_text
@@ -129,4 +150,4 @@ def piped_text() -> str | None:
 
 
 def print_json(fields: dict[str, Any]) -> None:
-    print(json.dumps(fields, allow_nan=False))
+    write(json.dumps(fields, allow_nan=False) + "\n")

@@ -5,9 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from hybrid.cli.options import BUDGET_HELP, AsJson, ModelFlags, ModelName, Threads, print_json, thread_count
+from hybrid.cli.options import (
+    BUDGET_HELP,
+    AsJson,
+    ModelFlags,
+    ModelName,
+    Threads,
+    check_output,
+    print_json,
+    thread_count,
+)
 from hybrid.cli.tables import print_table
-from hybrid.errors import HybridError
 from hybrid.report import log
 from hybrid.sizes import format_size, parse_size
 
@@ -30,7 +38,7 @@ def profile(
 ) -> None:
     """Count how often each neuron or expert fires."""
     from hybrid.model.options import check_count
-    from hybrid.offline.profile import firing_statistics, measure_profile, profile_path, save_profile
+    from hybrid.offline.profile import firing_statistics, measure_profile, needs_profile, profile_path, save_profile
     from hybrid.storage import cache_folder
     from hybrid.text.files import read_text
 
@@ -41,7 +49,8 @@ def profile(
     counts = measure_profile(description.file, thread_count(threads), text, max_tokens)
     save_profile(description.file, counts)
     layers, path = firing_statistics(description, counts), profile_path(description.file)
-    log.info("Counted %d tokens of %s, into %s. The next split uses them.", counts.tokens[0], counts.source, path)
+    use = "The next split uses them." if needs_profile(description) else "This model is dense: every neuron fires."
+    log.info("Counted %d tokens of %s, into %s. %s", counts.tokens[0], counts.source, path, use)
     if as_json:
         return print_json({"tokens": counts.tokens[0], "source": counts.source, "profile": str(path), "layers": layers})
     print_firing(layers)
@@ -76,14 +85,11 @@ def split(
 
     device = "cpu" if Request(hot_device).hot_device == "cpu" else "cuda"
     model = model_flags.describe()
+    check_output(output, model)
     if output is None:
         cache_folder("plans")
-    elif output.exists() and any(output.samefile(path) for path in {t.path for t in model.file.tensors.values()}):
-        raise HybridError(f"{output}: this is the model itself. Name another file for the plan.")
-    plan, path = (
-        solve_plan(model, Conditions.of(model, budget, device), thread_count(model_flags.threads)),
-        output or plan_path(model),
-    )
+    plan = solve_plan(model, Conditions.of(model, budget, device), thread_count(model_flags.threads))
+    path = output or plan_path(model)
     save_plan(path, model, plan)
     log.info("The plan is in %s.", path)
     if not as_json:

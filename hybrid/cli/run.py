@@ -1,21 +1,39 @@
 """`hybrid run`."""
 
+import logging
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from hybrid.cli.options import AsJson, ModelFlags, PlacementFlags, only_one, piped_text, print_json
+from hybrid.cli.console import PLAIN, PROMPT_COLOUR, write
+from hybrid.cli.interactive import Dialogue, InteractiveFlags
+from hybrid.cli.options import (
+    AsJson,
+    ModelFlags,
+    PlacementFlags,
+    check_output,
+    only_one,
+    piped_text,
+    print_json,
+    thread_count,
+)
+from hybrid.cli.powerinfer import PowerInferFlags
 from hybrid.cli.sampling import SamplingFlags
+from hybrid.cli.tables import token_line
 from hybrid.errors import HybridError
 from hybrid.report import log
 from hybrid.sizes import format_size
 
 if TYPE_CHECKING:
     from hybrid.api import Model
+    from hybrid.engine.placing import Request
+    from hybrid.model.description import Description
+    from hybrid.text.tokenizer import Tokenizer
 
 DEFAULT_PROMPT = "Here is a short explanation of why the sky is blue."
 DEFAULT_PROMPT_TOKENS = 128
@@ -36,7 +54,7 @@ class PromptFlags:
 
         return unescape(text) if (typed if self.escape is None else self.escape) else text
 
-    def read(self) -> str | list[int] | None:
+    def read(self, from_pipe: bool) -> str | list[int] | None:
         from hybrid.text.files import read_text
 
         only_one(prompt=self.prompt, file=self.file, prompt_ids=self.prompt_ids)
@@ -48,7 +66,7 @@ class PromptFlags:
             return [int(token) for token in self.prompt_ids.replace(",", " ").split()]
         if self.prompt is not None:
             return self.unescaped(self.prompt)
-        text = piped_text() if self.file is None else read_text(self.file)
+        text = read_text(self.file) if self.file else piped_text() if from_pipe else None
         # As in llama.cpp, the newline that editors and `echo` end with is no part of the prompt.
         return None if text is None else self.unescaped(text.removesuffix("\n"), typed=False)
 
@@ -57,7 +75,9 @@ def run(
     source: PromptFlags,
     model_flags: ModelFlags,
     placement: PlacementFlags,
-    sampler: SamplingFlags,
+    sampler_flags: SamplingFlags,
+    turns: InteractiveFlags,
+    extra: PowerInferFlags,
     limit: Annotated[
         int | None,
         Option(
@@ -75,43 +95,73 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Continue a text."""
-    started = time.perf_counter()
-    request, sampling, prompt = placement.request(), sampler.sampling(), source.read()
+    if extra.log_disable:
+        log.setLevel(logging.WARNING)
     if limit is not None and limit < -2:
         raise HybridError(f"-n must be a number of tokens, or -1 for no limit, but it is {limit}.")
-    if prompt is None:
+    if as_json and turns.on:
+        raise HybridError("--json describes one reply, so it does not go with interactive mode. Leave one out.")
+    request = replace(placement.request(), cold_neurons=extra.disable_gpu_index)
+    sampling, rope_keys = sampler_flags.sampling(), extra.rope_keys()
+    stops, prompt = [source.unescaped(text) for text in stop or ()], source.read(from_pipe=not turns.on)
+    turns = replace(turns, in_prefix=source.unescaped(turns.in_prefix), in_suffix=source.unescaped(turns.in_suffix))
+    if prompt is None and not turns.on:
         prompt, limit = DEFAULT_PROMPT, DEFAULT_PROMPT_TOKENS if limit is None else limit
     max_tokens = None if limit is None or limit < 0 else limit
+    started = time.perf_counter()  # after the wait for a pipe
 
     from hybrid.cli.logits_file import record_logits
+    from hybrid.cli.speaker import Speaker
+    from hybrid.engine.sampling import Sampler
     from hybrid.engine.session import prompt_tokens
     from hybrid.kernels.cpu.compiler import Kernel
     from hybrid.text.tokenizer import load_tokenizer
 
-    description = model_flags.describe()
+    # All that can be refused is, before the long load.
+    compiled, description = Kernel.compile_seconds, model_flags.describe(rope_keys)
     tokenizer = load_tokenizer(description.file)
-    ids = prompt_tokens(description, tokenizer, prompt, spare=0 if max_tokens == 0 else 1)  # before the long load
+    if not prompt and turns.on:  # as in PowerInfer, even a model that uses no BOS starts from it
+        prompt = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    history = prompt_tokens(description, tokenizer, prompt or "", spare=0 if max_tokens == 0 else 1)
+    newline = tokenizer.encode("\n", add_bos=False)[-1:] if extra.no_penalize_nl else []
+    sampler = Sampler(sampling, description.vocabulary, tokenizer.end_ids if ignore_eos else (), newline)
+    keep = _kept_tokens(-1 if turns.instruct else extra.keep, turns.on, limit, history, description, tokenizer)
+    check_output(logits_out, description, source.file, request.plan)
+    if extra.verbose_prompt:
+        log.warning(
+            "%s", "\n".join([f"The prompt has {len(history)} tokens:", *(token_line(tokenizer, t) for t in history)])
+        )
+    if extra.reset_gpu_index:
+        _solve_again(description, request, thread_count(model_flags.threads))
+
     with record_logits(logits_out, description.vocabulary, hashed=as_json) as record:
         model = model_flags.load(description, tokenizer, request)
-        load_seconds = time.perf_counter() - started - Kernel.compile_seconds
-        stops = [source.unescaped(text) for text in stop or ()]
-        generation = model.generate(ids, max_tokens=max_tokens, sampling=sampling, stop=stops, ignore_eos=ignore_eos)
-        _announce(model, generation.seed)
-        unprinted = (prompt if isinstance(prompt, str) else model.detokenize(ids)) if display_prompt else ""
+        load_seconds = time.perf_counter() - started - (Kernel.compile_seconds - compiled)
+        _announce(model, sampler.seed)
+        speaker = Speaker(
+            model, tokenizer, sampler, record, (lambda text: None) if as_json else write, max_tokens, keep
+        )
+        if display_prompt:
+            shown = prompt if isinstance(prompt, str) else model.detokenize(history)
+            speaker.waiting = f"{PROMPT_COLOUR}{shown}{PLAIN}" if extra.color else shown
         try:
-            for token in generation:
-                record.add(token.logits)
-                if not as_json:
-                    print(unprinted + token.text, end="", flush=True)
-                    unprinted = ""
+            if turns.on:
+                Dialogue(speaker, turns, stops, partial(source.unescaped, typed=False), extra.color).run(history)
+            else:
+                generation = speaker.reply(history, stops)
         finally:
-            if not as_json and (generation.tokens or generation.finish_reason):
-                print(unprinted, flush=True)
+            speaker.end_line()
 
-    if generation.finish_reason == "length" and len(generation.tokens) != max_tokens:
+    if keep is not None and len(history) > model.context:
+        log.warning("The text outgrew the context of %d tokens, so its older part was dropped.", model.context)
+    elif not turns.on and generation.finish_reason == "length" and len(generation.tokens) != max_tokens:
         log.warning("The context of %d tokens is full. Raise it with -c for a longer text.", model.context)
-    totals = {"load": load_seconds, "compile": Kernel.compile_seconds, "total": time.perf_counter() - started}
-    timings = generation.timings | {f"{name}_ms": 1000 * seconds for name, seconds in totals.items()}
+    totals = {
+        "load": load_seconds,
+        "compile": Kernel.compile_seconds - compiled,
+        "total": time.perf_counter() - started,
+    }
+    timings = speaker.timings.report() | {f"{name}_ms": 1000 * seconds for name, seconds in totals.items()}
     _log_timings(timings)
     if as_json:
         print_json(
@@ -131,20 +181,41 @@ def run(
         )
 
 
+def _kept_tokens(
+    keep: int | None,
+    interactive: bool,
+    limit: int | None,
+    prompt: list[int],
+    model: "Description",
+    tokenizer: "Tokenizer",
+) -> int | None:
+    """How many of the first tokens outlast a full context. None if that ends the text, as it does unless asked."""
+    if not interactive and (keep is None or limit == -2):
+        return None
+    count = len(prompt) if keep == -1 else (keep or 0) + (prompt[0] == tokenizer.bos_id)
+    return min(count, len(prompt), model.context - 1)
+
+
+def _solve_again(model: "Description", request: "Request", threads: int | None) -> None:
+    """--reset-gpu-index. The plan of the last split keeps its budget. The others are solved when needed."""
+    from hybrid.offline.plan import Conditions, forget_derived_plans, plan_path, save_plan, stored_plan
+    from hybrid.offline.split import solve_plan
+
+    if request.plan:
+        raise HybridError("--reset-gpu-index would replace the plan of --plan. Run `hybrid split -o` for that.")
+    forget_derived_plans(model)
+    if stored := stored_plan(model):
+        conditions = Conditions.of(model, stored.conditions.budget_bytes, stored.conditions.device)
+        save_plan(plan_path(model), model, solve_plan(model, conditions, threads))
+        log.info("The plan for %s is solved again.", format_size(conditions.budget_bytes))
+
+
 def _announce(model: "Model", seed: int) -> None:
-    hot, cold, size = model.placement.values()
-    where = (
-        f"{hot:,} hot and {cold:,} cold neurons, {format_size(size)} on the hot device" if size else "all on the CPU"
-    )
-    log.info(
-        "%s: %s; %s, %d threads; context %d; seed %d",
-        model.path.name,
-        where,
-        model.isa,
-        model.threads,
-        model.context,
-        seed,
-    )
+    hot, cold, size = (model.placement[key] for key in ("hot_neurons", "cold_neurons", "hot_bytes"))
+    split = f"{hot:,} hot and {cold:,} cold neurons, {format_size(size)} on the hot device"
+    threads = f"{model.threads} thread{'s' * (model.threads > 1)}"
+    where = split if size else "all on the CPU"
+    log.info("%s: %s; %s, %s; context %d; seed %d", model.path.name, where, model.isa, threads, model.context, seed)
 
 
 def _log_timings(timings: dict[str, float]) -> None:

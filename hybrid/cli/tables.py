@@ -1,6 +1,18 @@
 """Plain tables, which read the same in a terminal and in a log."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hybrid.text.tokenizer import Tokenizer
+
+
+def token_line(tokenizer: "Tokenizer", token: int) -> str:
+    piece = tokenizer.piece(token, special=True)
+    try:
+        return f"{token:6} -> {piece.decode()!r}"
+    except UnicodeDecodeError:  # part of a character
+        return f"{token:6} -> {piece!r}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from hybrid.engine.sampling import Sampler, Sampling
-from hybrid.engine.session import Session, prompt_tokens
+from hybrid.engine.sampling import Sampler
+from hybrid.engine.session import Session
 from hybrid.engine.timings import Timings
+from hybrid.kernels.arithmetic import round_up
 from hybrid.kernels.interface import Floats
-from hybrid.model.options import check_count
 from hybrid.report import progress
 from hybrid.text.stream import TextStream
 from hybrid.text.tokenizer import Tokenizer
 
+MAX_TOKENS = 1 << 62
 _LONG_PROMPT = 128
 
 
@@ -34,25 +35,24 @@ class Generation(Iterator[Token]):
         self,
         session: Session,
         tokenizer: Tokenizer,
-        prompt: str | Sequence[int],
+        history: list[int],
         max_tokens: int | None,
-        sampling: Sampling,
+        sampler: Sampler,
         stop: Sequence[str],
-        ignore_eos: bool,
+        keep: int | None = None,
+        timings: Timings | None = None,
     ) -> None:
-        if max_tokens is not None:
-            check_count("The number of tokens to generate", max_tokens, 0, 1 << 62)
-        self.prompt_tokens = prompt_tokens(session.model, tokenizer, prompt, spare=0 if max_tokens == 0 else 1)
+        """`history` is checked ids, and grows with each token drawn. With `keep` it may outgrow the context."""
+        self.prompt_tokens = list(history)
         self.tokens: list[int] = []
         self.text = ""
         self.finish_reason: str | None = None
-        self._session, self._end_ids = session, tokenizer.end_ids
-        self._sampler = Sampler(sampling, session.model.vocabulary, tokenizer.end_ids if ignore_eos else ())
-        self.seed = self._sampler.seed
-        self._stream = TextStream(tokenizer, stop, at_start=not any(map(tokenizer.piece, self.prompt_tokens)))
-        self._timings = Timings()
-        room = session.model.context - len(self.prompt_tokens)
-        self._steps = self._run(room if max_tokens is None else min(max_tokens, room))
+        self.seed = sampler.seed
+        self._session, self._end_ids, self._sampler, self._keep = session, tokenizer.end_ids, sampler, keep
+        self._stream = TextStream(tokenizer, stop, at_start=not any(map(tokenizer.piece, history)))
+        self._timings = timings or Timings()
+        room = session.model.context - len(history) if keep is None else MAX_TOKENS
+        self._steps = self._run(history, room if max_tokens is None else min(max_tokens, room))
 
     def __next__(self) -> Token:
         return next(self._steps)
@@ -62,12 +62,14 @@ class Generation(Iterator[Token]):
         """So far, with llama.cpp's field names."""
         return self._timings.report()
 
-    def _run(self, limit: int) -> Iterator[Token]:
-        history, timings = list(self.prompt_tokens), self._timings
-        bar = progress("Reading the prompt", len(history)) if len(history) > _LONG_PROMPT else nullcontext()
-        with bar as advance, timings.measure("prompt"):
-            (logits,), reused = self._session.logits(history, advance=advance)
-        timings.tokens |= {"cache": reused, "prompt": len(history) - reused}
+    def _run(self, history: list[int], limit: int) -> Iterator[Token]:
+        timings, prompt = self._timings, self._visible(history)
+        bar = progress("Reading the prompt", len(prompt)) if len(prompt) > _LONG_PROMPT else nullcontext()
+        # A bar would wipe the line of text that an earlier turn has left unfinished.
+        with nullcontext() if timings.tokens["prompt"] else bar as advance, timings.measure("prompt"):
+            (logits,), reused = self._session.logits(prompt, advance=advance)
+        timings.tokens["cache"] += reused
+        timings.tokens["prompt"] += len(prompt) - reused
         token = self._sample(logits, history) if limit else None
         while token is not None and token not in self._end_ids:
             history.append(token)
@@ -81,13 +83,21 @@ class Generation(Iterator[Token]):
                 yield self._emit(token, text, logits)
             # The last token gets its pass too, so n tokens cost n passes and the cache is ready to go on.
             with timings.measure("predicted"):
-                (following,), _ = self._session.logits(history)
+                (following,), _ = self._session.logits(self._visible(history))
             timings.tokens["predicted"] += 1
             token = None if last or self._stream.stopped_by is not None else self._sample(following, history)
             if not early:
                 yield self._emit(history[-1], text + (self._stream.finish() if token in self._end_ids else ""), logits)
             logits = following
+        history += [] if token is None else [token]
         self.finish_reason = "length" if token is None and self._stream.stopped_by is None else "stop"
+
+    def _visible(self, history: list[int]) -> list[int]:
+        """Each time the context is full, it loses the older half of what follows the first `keep` tokens."""
+        context, keep = self._session.model.context, self._keep
+        if keep is None or len(history) <= context:
+            return history
+        return history[:keep] + history[keep + round_up(len(history) - context, max((context - keep) // 2, 1)) :]
 
     def _emit(self, token: int, text: str, logits: Floats) -> Token:
         self.text += text

@@ -51,6 +51,12 @@ def derived_plan_path(model: Description, conditions: Conditions, profile_stamp:
     return cache_root() / "plans" / f"{model.file.content_hash()[:32]}-{digest}.json"
 
 
+def forget_derived_plans(model: Description) -> None:
+    stored = plan_path(model)
+    for path in stored.parent.glob(f"{stored.stem}-*.json"):
+        path.unlink(missing_ok=True)
+
+
 def save_plan(path: Path, model: Description, plan: Plan) -> None:
     solution, layers = plan.solution, []
     for layer, trunk, units in zip(
@@ -71,6 +77,12 @@ def save_plan(path: Path, model: Description, plan: Plan) -> None:
     write_record(path, "plan", VERSION, model.file, fields)
 
 
+def _truth(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("neither true nor false")
+    return value
+
+
 def load_plan(path: Path, model: Description) -> Plan:
     with read_record(path, "plan", VERSION, model.file, "hybrid split") as record:
         trunks, units = [], []
@@ -78,12 +90,12 @@ def load_plan(path: Path, model: Description) -> Plan:
             bits = np.unpackbits(np.frombuffer(base64.b64decode(stored["hot_units"], validate=True), np.uint8))
             if not 0 <= len(bits) - layer.ffn.weights.units < 8:
                 raise ValueError("another number of units")
-            trunks.append(bool(stored["hot_trunk"]))
+            trunks.append(_truth(stored["hot_trunk"]))
             units.append(np.flatnonzero(bits[: layer.ffn.weights.units]))
         conditions = Conditions(**record["conditions"])
         if type(conditions.budget_bytes) is not int or conditions.budget_bytes < 0:
             raise ValueError("no budget")
-        placement = Placement(tuple(trunks), tuple(units), bool(record["hot_output"]))
+        placement = Placement(tuple(trunks), tuple(units), _truth(record["hot_output"]))
         figures = (
             int(record["planned_bytes"]),
             float(record["predicted_seconds"]),

@@ -1,5 +1,6 @@
 """How often each neuron or expert fires."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from hybrid.engine.devices import load_transformer
 from hybrid.errors import HybridError
-from hybrid.formats.gguf_file import ModelFile
+from hybrid.formats.gguf_file import ModelFile, open_model_file
 from hybrid.kernels.interface import Ids
 from hybrid.model.description import Description, describe
 from hybrid.model.options import Options
@@ -48,7 +49,7 @@ def measure_profile(
     else:
         start = tokenizer.encode("")
         ids = tokenizer.encode(text[1][: 32 * max_tokens], add_bos=False, parse_special=False)[:max_tokens]
-        if not text[1].strip():
+        if not (ids and text[1].strip()):
             raise HybridError(f"{text[0]}: it holds no text. Give some, or leave -f out and the model writes its own.")
         model = describe(file, Options(context=min(CHUNK_TOKENS, longest)))
         transformer, step = load_transformer(model, threads), max(model.context - len(start), 1)
@@ -74,7 +75,7 @@ def save_profile(file: ModelFile, profile: Profile) -> None:
 def stored_profile(model: Description) -> Profile | None:
     """Our own if there is one, or else the counts that PowerInfer ships beside a model."""
     path = profile_path(model.file)
-    if not path.exists():
+    if not os.path.exists(path):
         return _powerinfer_profile(model) if model.file.powerinfer else None
     with read_record(path, "profile", VERSION, model.file, "hybrid profile") as record:
         tokens = [int(layer["tokens"]) for layer in record["layers"]]
@@ -129,8 +130,13 @@ def frequencies_for(model: Description, threads: int | None) -> Frequencies:
     profile = stored_profile(model)
     if profile is None:
         log.info("This model has no profile yet, so it is profiled first, on text that it writes itself.")
-        profile = measure_profile(model.file, threads)
-        save_profile(model.file, profile)
+        profile = measure_profile(open_model_file(model.file.path), threads)  # without one run's overrides
+        try:
+            save_profile(model.file, profile)
+        except HybridError as error:
+            log.warning("The profile is not kept. %s", error)
+    else:
+        log.info("Using the firing counts of %s.", profile.source)
     if model.options.dense:  # only routers select, and the first matrix is read whenever an expert is called
         profile = replace(profile, reads=[np.broadcast_to(reads[0], reads.shape) for reads in profile.reads])
     return profile.frequencies

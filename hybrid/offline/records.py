@@ -9,7 +9,6 @@ from typing import Any
 from hybrid.errors import HybridError
 from hybrid.formats.gguf_file import ModelFile
 from hybrid.storage import atomic_write
-from hybrid.text.files import decode_text
 
 _MAX_BYTES = 1 << 28
 
@@ -34,13 +33,15 @@ def read_record(path: Path, kind: str, version: int, file: ModelFile, command: s
             data = start + stream.read(_MAX_BYTES) if b"{" in start else b""
     except OSError as error:
         raise HybridError(f"{path}: cannot read the {kind}: {error.strerror}. `{command}` makes one.") from error
+    damaged = HybridError(f"{path}: this is not a Hybrid {kind}, or it is damaged. Run `{command}` again.")
     try:
-        record = json.loads(decode_text(data, str(path)))
-        if record["format"] != f"hybrid-{kind}":
-            raise ValueError("another format")
+        record = json.loads(data)  # which takes UTF-16 and a byte-order mark too
+        if record["format"] != f"hybrid-{kind}" or type(record["version"]) is not int or record["version"] < 1:
+            raise damaged
         if record["version"] > version:
             raise HybridError(
-                f"{path}: this {kind} is of version {record['version']}, from a later Hybrid. Upgrade Hybrid."
+                f"{path}: this {kind} is of version {record['version']}, from a later Hybrid. "
+                f"Upgrade Hybrid, or run `{command}` again."
             )
         if record["model"] != file.content_hash():
             raise HybridError(
@@ -49,4 +50,4 @@ def read_record(path: Path, kind: str, version: int, file: ModelFile, command: s
             )
         yield record
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise HybridError(f"{path}: this is not a Hybrid {kind}, or it is damaged. Run `{command}` again.") from error
+        raise damaged from error

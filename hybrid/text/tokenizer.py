@@ -40,6 +40,7 @@ class Tokenizer:
         if adds_bos and self.bos_id is None:
             raise malformed(file, "it asks for a BOS token, but tokenizer.ggml.bos_token_id names none")
         self._adds_bos = adds_bos
+        self._spaces_typed_text = file.powerinfer and isinstance(merger, SentencePiece)
         self._vocabulary = vocabulary
         self._merger = merger
         self._space_eaters = _space_eaters(file, vocabulary)
@@ -63,6 +64,11 @@ class Tokenizer:
         if add_bos and self._adds_bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:
             tokens.insert(0, self.bos_id)
         return tokens
+
+    def encode_typed(self, text: str) -> list[int]:
+        """A turn of interactive mode. Markers stay plain text, and here PowerInfer too puts a space in front."""
+        space = " " if self._spaces_typed_text else ""
+        return self.encode(space + text, add_bos=False, parse_special=False)
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text that `ids` make from its start, so without the space that `encode` puts in front."""
