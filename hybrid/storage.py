@@ -29,18 +29,26 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+def check_replaceable(path: Path) -> None:
+    """A rename would put a plain file in the place of a device such as /dev/null."""
+    if os.path.isdir(path):
+        raise HybridError(f"{path}: this is a folder. Name a file to write.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise HybridError(f"{path}: this is a device or a pipe. Name a file to write.")
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path`, which replaces it only if the block ends without an error."""
-    if path.is_dir():
-        raise HybridError(f"{path}: this is a folder. Name a file to write.")
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    check_replaceable(path)
+    target = Path(os.path.realpath(path))  # a link stays a link
+    temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
     try:
         temporary.touch()
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        temporary.replace(path)
+        temporary.replace(target)
     except OSError as error:
         raise HybridError(f"{path}: cannot write it: {error.strerror or error}.") from error
     finally:
