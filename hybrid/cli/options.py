@@ -15,6 +15,7 @@ from hybrid.cli.console import write
 from hybrid.cli.powerinfer import overridden
 from hybrid.errors import HybridError
 from hybrid.sizes import parse_size
+from hybrid.storage import check_replaceable
 
 if TYPE_CHECKING:
     from hybrid.api import Model
@@ -129,12 +130,9 @@ def check_output(path: Path | None, model: "Description", *inputs: Path | None) 
     """Refuse a file to write before the work is done, and never write over what the command reads."""
     if path is None:
         return
-    if path.is_dir():
-        raise HybridError(f"{path}: this is a folder. Name a file to write.")
+    check_replaceable(path)
     if not path.parent.is_dir():
         raise HybridError(f"{path}: cannot write it: there is no folder {path.parent}.")
-    if path.exists() and not path.is_file():
-        raise HybridError(f"{path}: this is a device or a pipe. Name a file to write.")
     sources = {*inputs, model.file.path, *(tensor.path for tensor in model.file.tensors.values())}
     if path.exists() and any(source and source.exists() and path.samefile(source) for source in sources):
         raise HybridError(f"{path}: the command reads this file. Name another to write.")

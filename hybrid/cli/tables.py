@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from hybrid.cli.console import write
+
 if TYPE_CHECKING:
     from hybrid.text.tokenizer import Tokenizer
 
@@ -19,4 +21,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+        write("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) + "\n")

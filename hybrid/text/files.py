@@ -94,7 +94,13 @@ def unescape(text: str) -> str:
         return bytes([int(code[1:], 16)]) if code.startswith(b"x") else _ESCAPED.get(code, code)
 
     try:
-        return _ESCAPE.sub(expand, text.encode()).decode()
+        data = text.encode()
+    except UnicodeError:  # how Python passes on an argument's stray bytes
+        raise HybridError(
+            "The text is not valid UTF-8. Set the terminal to UTF-8, or give the text in a file."
+        ) from None
+    try:
+        return _ESCAPE.sub(expand, data).decode()
     except UnicodeError:
         raise HybridError(
             r"The text is not valid UTF-8 once its escapes are expanded. Write each \xNN of a character "

@@ -1,5 +1,6 @@
 """Bad input gets one message, which names the file or the value, and nothing on stdout."""
 
+import os
 import shlex
 import struct
 
@@ -95,6 +96,20 @@ def test_a_bad_flag(cli, models, tmp_path, monkeypatch, flags, named):
     monkeypatch.chdir(tmp_path)
     assert named in cli.error("run", "-m", models.dense, *shlex.split(flags))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="there are no named pipes")
+def test_an_output_never_replaces_a_link_or_a_pipe(cli, models, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to(target := tmp_path / "target")
+    for command in (
+        lambda out: ["run", "-m", models.dense, "-p", "", "-n", 0, "--logits-out", out],
+        lambda out: ["split", "-m", models.dense, "--vram-budget", 7, "-o", out],
+        lambda out: ["quantize", models.dense, out, "Q8_0"],
+    ):
+        target.write_text("old")
+        assert "a device or a pipe" in cli.error(*command(pipe)) and pipe.is_fifo()
+        assert cli(*command(link)).returncode == 0 and link.is_symlink() and target.read_bytes() != b"old"
 
 
 def test_no_command_writes_over_its_input(cli, models, tmp_path):
