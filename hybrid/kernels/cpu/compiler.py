@@ -107,6 +107,7 @@ class Kernel:
     def __init__(self, function: Callable[..., int]) -> None:
         self._function = function
         self._source: Any = inspect.unwrap(function)
+        self.name: str = self._source.__name__
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def compiled(self, isa: Isa, *options: Any) -> Any:
@@ -128,7 +129,7 @@ class Kernel:
             "decode": _decoder(annotation),
         }
         entry = FunctionType(_entry.__code__, scope)
-        entry.__qualname__ = name = f"{self._source.__name__}_{variant}"  # a cache file of its own
+        entry.__qualname__ = name = f"{self.name}_{variant}"  # a cache file of its own
         folder, own_setting = kernel_folder(), numba.config.CACHE_DIR
         if not Kernel._announced and not (folder and any(folder.glob(f"*/*.{name}-*"))):
             Kernel._announced = True

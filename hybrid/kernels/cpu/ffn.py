@@ -18,7 +18,7 @@ from hybrid.kernels.cpu.activation import (
     want_neurons,
 )
 from hybrid.kernels.cpu.compiler import Kernel
-from hybrid.kernels.cpu.linear import direct_routes, load_matrix, multiply, round_input, round_inputs
+from hybrid.kernels.cpu.linear import direct_routes, load_matrix, multiply, role, round_input, round_inputs
 from hybrid.kernels.cpu.memory import NO_ROWS, PANEL_ROWS, Buffer, Rows, address, aligned, padded
 from hybrid.kernels.cpu.neurons import LONGEST_RUN, AddArgs, DotArgs, RowMajor, add_scratch_bytes, rows_add, rows_dot
 from hybrid.kernels.cpu.packing import Packed, Packer, exponents
@@ -182,7 +182,15 @@ class NeuronPart(Part):
         scratch_bytes: int,
     ) -> None:
         packed = self._matrices[index][0]
-        queue.call(kernel, (packed.type, packed.lanes), arguments, items, "after", scratch_bytes=scratch_bytes)
+        queue.call(
+            kernel,
+            (packed.type, packed.lanes),
+            arguments,
+            items,
+            "after",
+            scratch_bytes=scratch_bytes,
+            work=role(self.weights.matrices[index]),
+        )
         queue.call(
             count_active,
             (),

@@ -26,7 +26,14 @@ class Matrix:
     tiled: Tiled
     rows: int
     top_exponent: int
+    role: str  # as a profile names it
     keeps: tuple[object, ...]
+
+
+def role(linear: Linear) -> str:
+    return f"{linear.weight.name.removesuffix('.weight').rpartition('.')[2]} {linear.weight.type}".replace(
+        "token_embd", "output"
+    )
 
 
 def load_matrix(packer: Packer, linear: Linear, row_ids: Ids, down: bool = False, blocks: Ids | None = None) -> Matrix:
@@ -36,7 +43,7 @@ def load_matrix(packer: Packer, linear: Linear, row_ids: Ids, down: bool = False
     bias = None if down or linear.bias is None else padded(linear.bias.ravel()[row_ids], packed.bounds.shape[1])
     shape = (len(row_ids), len(packed.data) // len(row_ids), packer.panel_rows, packed.data.shape[1])
     tiled = Tiled(address(packed.data), address(sizes), address(bias), *shape)
-    return Matrix(packed, tiled, row_ids.shape[1], int(sizes[: packed.bounds.size].max()), (sizes, bias))
+    return Matrix(packed, tiled, row_ids.shape[1], int(sizes[: packed.bounds.size].max()), role(linear), (sizes, bias))
 
 
 def direct_routes(queue: Queue, tokens: int) -> Routes:
@@ -97,5 +104,5 @@ def multiply(
         items = queue.items(expert_bytes, _ITEM_BYTES_BATCH, matrix.tiled.panels)
     rows = (identity, routes.token_of) if share else (routes.token_of, identity)
     arguments = MatmulArgs(matrix.tiled, x, out.rows, routes.starts, *rows, items, tokens if share else 0)
-    queue.call(matmul, (matrix.packed.type,), arguments, items, order)
+    queue.call(matmul, (matrix.packed.type,), arguments, items, order, work=matrix.role)
     return out

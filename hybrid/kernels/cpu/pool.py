@@ -1,9 +1,9 @@
 """Runs a recorded list of kernel calls on several threads, with no Python between the calls.
 
-Work is cut into numbered tickets. A thread draws a ticket, waits until every ticket that it depends on
-is done, and runs it. No thread waits for another to arrive, so a program ends even if only one thread
-ever runs, which makes it safe with more threads than cores and after a fork. Numba's own thread pools
-offer neither, and cost a barrier per loop.
+Work is cut into numbered tickets. A thread waits until everything that the next ticket depends on is
+done, draws it and runs it. No thread waits for another to arrive, so a program ends even if only one
+thread ever runs, which makes it safe with more threads than cores and after a fork. Numba's own thread
+pools offer neither, and cost a barrier per loop.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import weakref
+from collections import Counter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ from hybrid.kernels.cpu.vector import I64, Value, call, pointer, target, traced
 from hybrid.kernels.interface import out_of_range
 
 # Byte offsets in the control block. Words that different threads write have a cache line each.
-_TICKET, _DONE, _INSIDE, _FAILED, _OPEN, _STEPS, _CALLS, _FIRST_STEP, _END = 0, 128, 256, 384, 512, 520, 528, 536, 544
+_TICKET, _DONE, _INSIDE, _FAILED, _OPEN = range(0, 640, 128)
+_STEPS, _CALLS, _FIRST_STEP, _END, _CLOCKS = range(520, 560, 8)
 _NO_FAILURE = 1 << 62
 _SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 200, 10_000
 _STEP_BYTES = 48
@@ -47,6 +49,17 @@ def _add(word: Value, amount: Value) -> Value:
 @traced
 def _lower(word: Value, value: Value) -> None:
     target.builder.atomic_rmw("min", pointer(word, I64), value.ir, "seq_cst")
+
+
+@traced
+def _claim(word: Value, ticket: Value) -> Value:
+    swap = target.builder.cmpxchg(pointer(word, I64), ticket.ir, (ticket + 1).ir, "seq_cst")
+    return Value(target.builder.extract_value(swap, 1))
+
+
+@traced
+def _clock() -> Value:
+    return call("llvm.readcyclecounter", I64)
 
 
 @traced
@@ -78,23 +91,31 @@ def _spin(spins: int, a: _PoolArgs) -> int:
 def _draw_tickets(scratch: int, a: _PoolArgs) -> None:
     step = int64s(a.control + _STEPS)[0] + _STEP_BYTES * int64s(a.control + _FIRST_STEP)[0]
     calls, end = int64s(int64s(a.control + _CALLS)[0]), int64s(a.control + _END)[0]
-    ticket = _add(a.control + _TICKET, 1)
-    while ticket < end:
+    clocks = int64s(a.control + _CLOCKS)[0]
+    while True:
+        ticket = _read(a.control + _TICKET)
+        if ticket >= end:
+            break
         while ticket >= int64s(step + _STEP_BYTES)[0]:
             step += _STEP_BYTES
         fields = int64s(step)
         first_ticket, needs, items, items_per_ticket = fields[0], fields[1], fields[2], fields[3]
         spins = 0
+        # It waits with no ticket in hand, so it holds up nobody if the system takes its core away meanwhile.
         while _read(a.control + _DONE) < needs:
             spins = _spin(spins, a)
+        if not _claim(a.control + _TICKET, ticket):
+            continue
         first = (ticket - first_ticket) * items_per_ticket
         for item in range(first, min(first + items_per_ticket, items)):
-            for index in range(fields[4], fields[5]):
-                skip = _read(a.control + _FAILED) <= index
-                if not skip and _invoke(calls[2 * index], item, scratch, calls[2 * index + 1]):
+            for index in range(fields[4], min(fields[5], _read(a.control + _FAILED))):
+                start = _clock() if clocks else 0
+                if _invoke(calls[2 * index], item, scratch, calls[2 * index + 1]):
                     _lower(a.control + _FAILED, index)
+                    break
+                if clocks:
+                    _add(clocks + 8 * index, _clock() - start)
         _add(a.control + _DONE, 1)
-        ticket = _add(a.control + _TICKET, 1)
 
 
 @Kernel
@@ -121,6 +142,12 @@ def work(helper: int, scratch: int, a: _PoolArgs) -> int:
     return 0
 
 
+class Label(NamedTuple):
+    where: str
+    checks: str  # the value that the call may find out of range
+    work: str
+
+
 class Program:
     """Kernel calls in order. It keeps the arrays that they point to alive."""
 
@@ -128,7 +155,7 @@ class Program:
         self.threads = threads
         self.scratch_bytes = 0
         self.keeps: list[Any] = []
-        self.labels: list[tuple[str, str]] = []
+        self.labels: list[Label] = []
         self.counters: list[tuple[Any, int]] = []  # arrays that each run adds a number to
         self._steps: list[list[int]] = []
         self._calls: list[tuple[int, int]] = []
@@ -136,7 +163,7 @@ class Program:
         self._tickets = self._chain_items = 0
         self._tables: tuple[Any, ...] = ()
 
-    def add(self, function: int, arguments: tuple[Any, ...], items: int, order: Order, label: tuple[str, str]) -> None:
+    def add(self, function: int, arguments: tuple[Any, ...], items: int, order: Order, label: Label) -> None:
         assert items > 0 and not self._tables
         self._calls.append((function, 8 * len(self._words)))
         self._words += encode(arguments)
@@ -213,6 +240,7 @@ class Pool:
 
     def __init__(self, isa: Isa, threads: int) -> None:
         self.isa, self.threads = isa, threads
+        self.clocks: Counter[str] | None = None  # set it to add up the threads' clock ticks by kind of work
         self._helpers: _Helpers | None = None
 
     def _ready(self, scratch_bytes: int) -> _Helpers:
@@ -229,14 +257,30 @@ class Pool:
         """Python sees Ctrl-C only between two groups of `steps_at_once` steps."""
         steps, calls, _ = program.tables()
         helpers = self._ready(program.scratch_bytes)
-        control = helpers.control
-        control[_STEPS // 8], control[_CALLS // 8], control[_FAILED // 8] = address(steps), address(calls), _NO_FAILURE
+        control, clocks = helpers.control, None if self.clocks is None else np.zeros(len(calls), np.int64)
+        control[_STEPS // 8], control[_CALLS // 8] = address(steps), address(calls)
+        control[_FAILED // 8], control[_CLOCKS // 8] = _NO_FAILURE, address(clocks)
         for first in range(0, len(steps) - 1, steps_at_once):
             control[_TICKET // 8] = control[_DONE // 8] = steps[first, 0]
             control[_FIRST_STEP // 8], control[_END // 8] = first, steps[min(first + steps_at_once, len(steps) - 1), 0]
             helpers.wake()
             helpers.work(0)
             if control[_FAILED // 8] != _NO_FAILURE:
-                raise out_of_range(*program.labels[control[_FAILED // 8]])
+                label = program.labels[control[_FAILED // 8]]
+                raise out_of_range(label.where, label.checks)
         for counter, amount in program.counters:
             counter += amount
+        if self.clocks is not None and clocks is not None:
+            for label, ticks in zip(program.labels, clocks.tolist(), strict=True):
+                self.clocks[label.work] += ticks
+
+
+@Kernel
+@traced
+def read_clock(item: Value, scratch: Value, a: _PoolArgs) -> Value:
+    return call("llvm.readcyclecounter", I64)
+
+
+def clock_ticks(isa: Isa) -> int:
+    """The clock that `Pool.clocks` counts in."""
+    return read_clock.run(isa, (), _PoolArgs(0, 0))

@@ -9,7 +9,7 @@ from hybrid.kernels.arithmetic import ceil_div, round_up
 from hybrid.kernels.cpu.compiler import Kernel
 from hybrid.kernels.cpu.isa import Isa
 from hybrid.kernels.cpu.memory import Arena, Buffer, address
-from hybrid.kernels.cpu.pool import Order, Pool, Program
+from hybrid.kernels.cpu.pool import Label, Order, Pool, Program
 
 
 class Queue:
@@ -28,8 +28,10 @@ class Queue:
         order: Order = "rowwise",
         checks: str = "an activation",
         scratch_bytes: int = 0,
+        work: str = "",
     ) -> None:
-        self.program.add(kernel.compiled(self.isa, *options).address, arguments, items, order, (self.where, checks))
+        label = Label(self.where, checks, work or kernel.name)
+        self.program.add(kernel.compiled(self.isa, *options).address, arguments, items, order, label)
         self.program.scratch_bytes = max(self.program.scratch_bytes, scratch_bytes)
 
     def detach(self) -> Program:
