@@ -8,7 +8,7 @@ from hybrid.kernels.cpu.dot import Input, add_terms
 from hybrid.kernels.cpu.memory import LINE, Rows
 from hybrid.kernels.cpu.packing import PANEL_TILES
 from hybrid.kernels.cpu.rounding import Rounded, record_words
-from hybrid.kernels.cpu.simd import power_of_two, prefetch, zeros
+from hybrid.kernels.cpu.simd import power_of_two, zeros
 from hybrid.kernels.cpu.vector import (
     F32,
     I32,
@@ -28,6 +28,7 @@ from hybrid.kernels.cpu.vector import (
 from hybrid.kernels.cpu.weight_types import WEIGHT_TYPES, Cell
 
 _PREFETCH_BYTES = 2048
+_TOKEN_TILES = {"avx512": (6, 4, 2, 1), "avxvnni": (4, 2, 1), "avx2": (4, 2, 1), "portable": (2, 1)}
 
 
 class Tiled(NamedTuple):
@@ -73,7 +74,7 @@ def matmul(item: int, scratch: int, a: MatmulArgs) -> int:
 def _some_entries(a: MatmulArgs, expert: Value, first: Value, stop: Value, entry: Value, left: Value) -> Value:
     """Compute as many entries as the registers hold, and return how many that was."""
     done = Variable(constant(0))
-    for count in (6, 4, 2, 1) if target.isa.lanes == 16 else (4, 2, 1) if target.isa.x86 else (2, 1):
+    for count in _TOKEN_TILES[target.isa.name]:
         with when(done.value.equals(0) & (left >= count)):
             entries = [entry + t for t in range(count)]
             xs = [a.x.start + load(a.in_rows + 4 * i, I32) * a.x.stride for i in entries]
@@ -100,9 +101,8 @@ def _panel(a: MatmulArgs, panel: Value, column: Value, xs: list[Value], outs: li
         for index in loop(unit * unit_cells, minimum((unit + 1) * unit_cells, a.matrix.cells)):
             start = a.matrix.data + (panel * a.matrix.cells + index) * step
             cells = [Cell(kind, start + r * cell_bytes, lanes, factor) for r, factor in enumerate(factors)]
-            for line in range(0, step, LINE):
-                prefetch(start + max(_PREFETCH_BYTES, step) + line)
-            add_terms(cells, [broadcast(x + index * (4 * cell_blocks * record_words(kind))) for x in xs], totals)
+            inputs = [broadcast(x + index * (4 * cell_blocks * record_words(kind))) for x in xs]
+            add_terms(cells, inputs, totals, [start + max(_PREFETCH_BYTES, step) + n for n in range(0, step, LINE)])
 
         row_exponents = [load(a.matrix.exponents + row, I32, lanes) - spec.TERM_BITS for row in rows]
         results = [

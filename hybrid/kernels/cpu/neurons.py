@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hybrid.kernels import arithmetic as spec
 from hybrid.kernels.arithmetic import BLOCK
 from hybrid.kernels.cpu.compiler import Kernel, float32s, inline, int32s, int64s
-from hybrid.kernels.cpu.dot import add_terms
+from hybrid.kernels.cpu.dot import Input, add_terms
 from hybrid.kernels.cpu.memory import LINE, Rows
 from hybrid.kernels.cpu.rounding import Rounded, record_words
 from hybrid.kernels.cpu.routing import Routes
@@ -83,6 +83,9 @@ def _dot_active(a: DotArgs, entry: Value, active: Value, count: Value) -> None:
     data = a.matrix.data + load(a.matrix.first_rows + 4 * expert, I32) * a.matrix.row_bytes
     out, vectors = a.out.start + entry * a.out.stride, 4 * expert * a.matrix.pitch
 
+    def vectors_at(records: Value) -> Input:
+        return lambda word: load(records + 4 * lanes * word, I32, lanes)
+
     def neurons(first: Value) -> list[Value]:
         """Past the end, the last neuron is computed again."""
         return [load(active + 4 * minimum(first + r, count - 1), I32).to(I64) for r in range(together)]
@@ -93,15 +96,13 @@ def _dot_active(a: DotArgs, entry: Value, active: Value, count: Value) -> None:
         totals = [Variable(zeros(lanes)) for _ in now]
         for index in loop(0, a.matrix.cells):
             start = data + index * cell_bytes
-            for j in ahead:
-                for line in range(0, cell_bytes, LINE):
-                    prefetch(start + j * a.matrix.row_bytes + line)
+            upcoming: list[Operand] = [start + j * a.matrix.row_bytes + n for n in range(0, cell_bytes, LINE) for j in ahead]
             cells = [
                 Cell(kind, start + j * a.matrix.row_bytes, lanes, power_of_two(-e))
                 for j, e in zip(now, row_exponents, strict=True)
             ]
             records = x + index * (4 * lanes * kind.values // BLOCK * record_words(kind))
-            add_terms(cells, [lambda word, records=records: load(records + 4 * lanes * word, I32, lanes)], [totals])  # type: ignore[misc]
+            add_terms(cells, [vectors_at(records)], [totals], upcoming)
         for j, e, total in zip(now, row_exponents, totals, strict=True):
             store(out + 4 * j, total.value.sum().to(F32) * power_of_two(e + load(x + a.x.exponents_at, I32)))
             with when(given(a.matrix.bias)):
