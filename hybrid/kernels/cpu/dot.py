@@ -3,25 +3,31 @@
 from collections.abc import Callable
 
 from hybrid.kernels.arithmetic import BLOCK, ceil_div
+from hybrid.kernels.cpu.memory import LINE
 from hybrid.kernels.cpu.rounding import record_words
 from hybrid.kernels.cpu.simd import ByteDot, PairDot, prefetch, rint, zeros
 from hybrid.kernels.cpu.vector import F32, Operand, Value, Variable
 from hybrid.kernels.cpu.weight_types import Cell
 
-Input = Callable[[int], Value]
+Input = Callable[[Operand], Value]
 """The index of a word in the records that meet a cell -> that word, as an int32 vector."""
 
 
-def add_terms(cells: list[Cell], inputs: list[Input], totals: list[list[Variable]], upcoming: list[Operand]) -> None:
+def add_terms(
+    cells: list[Cell], inputs: list[Input], totals: list[list[Variable]], upcoming: list[tuple[Value, int]]
+) -> None:
     """totals[input][cell] += the terms of that cell's blocks. Each word is decoded once for all inputs.
 
-    The `upcoming` addresses are prefetched a few for each block, since a burst would stall the loads.
+    The `upcoming` (address, bytes) are prefetched a part with each block, since a burst would stall the loads.
     """
     kind, lanes = cells[0].kind, cells[0].lanes
-    group_words, share = kind.words // kind.groups, ceil_div(len(upcoming) * BLOCK, kind.values)
-    for index, blocks in enumerate(zip(*(kind.decode(cell) for cell in cells), strict=True)):
-        for address in upcoming[index * share : (index + 1) * share]:
-            prefetch(address)
+    group_words = kind.words // kind.groups
+    for index in kind.blocks():
+        for address, size in upcoming:
+            piece = ceil_div(size * BLOCK, kind.values)
+            for line in range(0, piece, LINE):
+                prefetch(address + index * piece + line)
+        blocks = [kind.decode(cell, index) for cell in cells]
         record = index * record_words(kind)
         sums: dict[tuple[int, int], Value] = {}
         for g in range(kind.groups):

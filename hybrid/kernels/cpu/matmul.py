@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hybrid.kernels import arithmetic as spec
 from hybrid.kernels.cpu.compiler import Kernel, int32s, int64s
 from hybrid.kernels.cpu.dot import Input, add_terms
-from hybrid.kernels.cpu.memory import LINE, Rows
+from hybrid.kernels.cpu.memory import Rows
 from hybrid.kernels.cpu.packing import PANEL_TILES
 from hybrid.kernels.cpu.rounding import Rounded, record_words
 from hybrid.kernels.cpu.simd import power_of_two, zeros
@@ -102,7 +102,7 @@ def _panel(a: MatmulArgs, panel: Value, column: Value, xs: list[Value], outs: li
             start = a.matrix.data + (panel * a.matrix.cells + index) * step
             cells = [Cell(kind, start + r * cell_bytes, lanes, factor) for r, factor in enumerate(factors)]
             inputs = [broadcast(x + index * (4 * cell_blocks * record_words(kind))) for x in xs]
-            add_terms(cells, inputs, totals, [start + max(_PREFETCH_BYTES, step) + n for n in range(0, step, LINE)])
+            add_terms(cells, inputs, totals, [(start + max(_PREFETCH_BYTES, 2 * step), step)])
 
         row_exponents = [load(a.matrix.exponents + row, I32, lanes) - spec.TERM_BITS for row in rows]
         results = [

@@ -18,6 +18,7 @@ from hybrid.kernels.cpu.vector import (
     Operand,
     Value,
     Variable,
+    constant,
     given,
     load,
     loop,
@@ -32,7 +33,7 @@ from hybrid.kernels.cpu.vector import (
 from hybrid.kernels.cpu.weight_types import WEIGHT_TYPES, Cell
 
 SHIFTS = 64
-LONGEST_RUN = 32  # neurons that add up in registers before they are widened
+LONGEST_RUN = 16  # neurons that add up in registers before they are widened
 
 
 class RowMajor(NamedTuple):
@@ -91,12 +92,12 @@ def _dot_active(a: DotArgs, entry: Value, active: Value, count: Value) -> None:
         return [load(active + 4 * minimum(first + r, count - 1), I32).to(I64) for r in range(together)]
 
     for first in loop(0, count, together):
-        now, ahead = neurons(first), neurons(first + 4)
+        now, ahead = neurons(first), neurons(first + together)
         row_exponents = [load(a.matrix.sizes + vectors + 4 * j, I32) - spec.TERM_BITS for j in now]
         totals = [Variable(zeros(lanes)) for _ in now]
         for index in loop(0, a.matrix.cells):
             start = data + index * cell_bytes
-            upcoming: list[Operand] = [start + j * a.matrix.row_bytes + n for n in range(0, cell_bytes, LINE) for j in ahead]
+            upcoming = [(start + j * a.matrix.row_bytes, cell_bytes) for j in ahead]
             cells = [
                 Cell(kind, start + j * a.matrix.row_bytes, lanes, power_of_two(-e))
                 for j, e in zip(now, row_exponents, strict=True)
@@ -180,6 +181,8 @@ def rows_add(item: int, scratch: int, a: AddArgs) -> int:
         place = ends[triples[3 * i + 2]]
         pairs[2 * place], pairs[2 * place + 1] = triples[3 * i], triples[3 * i + 1]
         ends[triples[3 * i + 2]] += 1
+    for i in range(count, count + 2 * LONGEST_RUN if count else 0):  # a run looks past its end, at active rows only
+        pairs[2 * i] = pairs[2 * count - 2]
 
     for i in range(columns):
         sums[i] = 0
@@ -187,7 +190,7 @@ def rows_add(item: int, scratch: int, a: AddArgs) -> int:
     for shift in range(SHIFTS):
         while done < ends[shift]:
             length = min(ends[shift] - done, a.longest_run)
-            _add_run(a, ordered + 8 * done, length, count - done, shift, scratch, work)
+            _add_run(a, ordered + 8 * done, length, shift, scratch, work)
             done += length
     out = int64s(a.out.start + item * a.out.stride)
     for block in range((a.out.width + BLOCK - 1) // BLOCK):
@@ -204,7 +207,7 @@ class _TwoCells(Cell):
         super().__init__(first.kind, first.start, first.lanes)
         self._cells, self._high = (first, second), high
 
-    def word(self, offset: int) -> Value:
+    def word(self, offset: Operand) -> Value:
         a, b = (cell.word(offset) for cell in self._cells)
         a, b = (a >> 16, b) if self._high else (a, b << 16)
         order = [i + i % 2 * 2 * self.lanes for i in range(2 * self.lanes)]
@@ -212,18 +215,27 @@ class _TwoCells(Cell):
 
 
 @traced
-def _add_run(a: AddArgs, run: Value, length: Value, left: Value, shift: Value, sums: Value, work: Value) -> None:
+def _add_run(a: AddArgs, run: Value, length: Value, shift: Value, sums: Value, work: Value) -> None:
     """sums[cell, place in the block, lane] += the shares of `length` neurons, listed as (row, value)."""
     kind, lanes = WEIGHT_TYPES[target.options[0]], target.options[1]
     cell_bytes, per_word = kind.size * lanes, BLOCK // kind.words
 
-    def cell(index: Operand, offset: Value, stop: Value) -> Cell:
-        row = load(run + 8 * minimum(index, stop - 1), I32)
-        return Cell(kind, a.matrix.data + row * a.matrix.row_bytes + offset, lanes)
+    def cell(index: Operand, offset: Operand) -> Cell:
+        return Cell(kind, a.matrix.data + load(run + 8 * index, I32) * a.matrix.row_bytes + offset, lanes)
 
     def coefficients(index: Value, offset: Value) -> Value:
-        value = select(index < length, load(run + 8 * minimum(index, length - 1) + 4, F32), 0.0)
-        return rint(next(kind.decode(cell(index, offset, length))).scales[0] * (value * power_of_two(32 - shift)))
+        value = select(index < length, load(run + 8 * index + 4, F32), 0.0)
+        return rint(kind.decode(cell(index, offset), 0).scales[0] * (value * power_of_two(spec.SHARE_BITS - shift)))
+
+    # This run is read column by column. The next is prefetched row by row, which is what memory is quick at.
+    ahead, ahead_offset = Variable(length), Variable(constant(0))
+
+    def prefetch_more(size: int) -> None:
+        for line in range(0, size, LINE):
+            prefetch(cell(ahead.value, ahead_offset.value).start + line, level=2)
+        wraps = ahead_offset.value + size >= a.matrix.row_bytes
+        ahead.value += wraps.to(I64, unsigned=True)
+        ahead_offset.value = select(wraps, 0, ahead_offset.value + size)
 
     for index in loop(0, a.matrix.cells):
         offset, start = index * cell_bytes, Variable(zeros(lanes))
@@ -235,15 +247,10 @@ def _add_run(a: AddArgs, run: Value, length: Value, left: Value, shift: Value, s
             words = range(quarter, kind.words, 4)
             totals = {k * per_word + i: Variable(start.value) for k in words for i in range(per_word)}
             for i in loop(0, length, 2):
-                for line in range(quarter * LINE, cell_bytes, 4 * LINE):
-                    for ahead in (i + length, i + length + 1):
-                        prefetch(cell(ahead, offset, left).start + line, level=2)
-                pair, both = (
-                    (cell(i, offset, length), cell(i + 1, offset, length)),
-                    load(work + LINE // 2 * i, I32, lanes),
-                )
+                prefetch_more(cell_bytes // 2)
+                pair, both = (cell(i, offset), cell(i + 1, offset)), load(work + LINE // 2 * i, I32, lanes)
                 for high in (False, True):
-                    block = next(kind.decode(_TwoCells(*pair, high)))
+                    block = kind.decode(_TwoCells(*pair, high), 0)
                     for k in words:
                         codes = block.codes(k)
                         halves = [codes] if kind.wide else [codes & 0xFF00FF, codes >> 8 & 0xFF00FF]

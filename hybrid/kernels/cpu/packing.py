@@ -76,7 +76,8 @@ def pack(item: Value, scratch: Value, a: _PackArgs) -> None:
                 _copy_block(a.source + strip * a.strip_step + index * a.cell_step + lane * a.lane_step, cell, lane)
             if kind.fifth_bits_at >= 0:
                 store(cell.start + kind.fifth_bits_at * lanes, _spread_bits(cell.word(kind.fifth_bits_at)))
-            for block in kind.decode(cell):
+            for b in kind.blocks():
+                block = kind.decode(cell, b)
                 for g, scale in enumerate(block.scales):
                     weight = abs(scale) * a.peak_code
                     bound.value = maximum(

@@ -7,11 +7,11 @@ cannot tell which, and the weights take no more memory than in the file.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hybrid.kernels.arithmetic import BLOCK, FP4_LEVELS, IQ4_LEVELS
 from hybrid.kernels.cpu.simd import from_half, look_up
-from hybrid.kernels.cpu.vector import F32, I8, I16, I32, Operand, Value, constant, load, select
+from hybrid.kernels.cpu.vector import F32, I8, I16, I32, Operand, Value, constant, load, loop, select
 
 ONES = 0x01010101
 
@@ -27,7 +27,7 @@ class Block(NamedTuple):
 @dataclass(frozen=True)
 class WeightType:
     size: int  # bytes of a block in the file
-    decode: Callable[["Cell"], Iterator[Block]]
+    decode: Callable[["Cell", Any], Block]  # given the index of 32 values in the file's block
     largest_code: int
     zero: int = 0
     values: int = BLOCK  # in a block of the file
@@ -49,6 +49,10 @@ class WeightType:
         """Words of codes for 32 values."""
         return 16 if self.wide else 8
 
+    def blocks(self) -> Iterator[Value]:
+        """Loops over a cell's blocks of 32. Unrolled, the eight of a K-quant would overflow the registers."""
+        return loop(0, self.values // BLOCK) if self.values > BLOCK else iter([constant(0)])
+
 
 class Cell:
     """Offsets are those of the file's block. Scales come out multiplied by `factor`, a power of two."""
@@ -56,15 +60,15 @@ class Cell:
     def __init__(self, kind: WeightType, start: Operand, lanes: int, factor: Operand = 1.0) -> None:
         self.kind, self.start, self.lanes, self.factor = kind, start, lanes, factor
 
-    def word(self, offset: int) -> Value:
+    def word(self, offset: Operand) -> Value:
         place = offset + self.kind.odd if self.kind.odd_at_end else offset
         return load(self.start + place * self.lanes, I32, self.lanes)
 
-    def bits(self, offset: int, shift: int, count: int) -> Value:
+    def bits(self, offset: Operand, shift: Operand, count: int) -> Value:
         """A bit field of each of the four bytes at `offset`."""
         return self.word(offset) >> shift & ((1 << count) - 1) * ONES
 
-    def field(self, offset: int, shift: int = 0, count: int = 8) -> Value:
+    def field(self, offset: Operand, shift: Operand = 0, count: int = 8) -> Value:
         """A bit field that starts in the byte at `offset`."""
         within = (offset if self.kind.odd_at_end else offset - self.kind.odd) % 4
         return self.word(offset - within) >> 8 * within + shift & (1 << count) - 1
@@ -76,25 +80,25 @@ class Cell:
         """The float16 at `offset`, or else the one that fills no word."""
         return from_half(self.odd() if offset is None else self.field(offset, 0, 16).to(I16)) * self.factor
 
-    def nibbles(self, offset: int) -> Callable[[int], Value]:
+    def nibbles(self, offset: Operand) -> Callable[[int], Value]:
         """16 bytes whose low nibbles come before their high ones."""
         return lambda k: self.bits(offset + 4 * (k % 4), k // 4 * 4, 4)
 
 
-def _i16(c: Cell) -> Iterator[Block]:
-    yield Block(lambda k: c.word(4 + 4 * k), [c.word(0).view(F32) * c.factor])
+def _i16(c: Cell, b: Value) -> Block:
+    return Block(lambda k: c.word(4 + 4 * k), [c.word(0).view(F32) * c.factor])
 
 
-def _q8_0(c: Cell) -> Iterator[Block]:
-    yield Block(lambda k: c.word(2 + 4 * k) ^ -0x7F7F7F80, [c.half()])
+def _q8_0(c: Cell, b: Value) -> Block:
+    return Block(lambda k: c.word(2 + 4 * k) ^ -0x7F7F7F80, [c.half()])
 
 
-def _q4_0(c: Cell) -> Iterator[Block]:
-    yield Block(c.nibbles(2), [c.half()])
+def _q4_0(c: Cell, b: Value) -> Block:
+    return Block(c.nibbles(2), [c.half()])
 
 
-def _q4_1(c: Cell) -> Iterator[Block]:
-    yield Block(c.nibbles(4), [c.half(0)], [c.half(2)])
+def _q4_1(c: Cell, b: Value) -> Block:
+    return Block(c.nibbles(4), [c.half(0)], [c.half(2)])
 
 
 def _five_bits(c: Cell) -> Callable[[int], Value]:
@@ -102,46 +106,40 @@ def _five_bits(c: Cell) -> Callable[[int], Value]:
     return lambda k: c.nibbles(at + 4)(k) | c.bits(at, k, 1) << 4
 
 
-def _q5_0(c: Cell) -> Iterator[Block]:
-    yield Block(_five_bits(c), [c.half()])
+def _q5_0(c: Cell, b: Value) -> Block:
+    return Block(_five_bits(c), [c.half()])
 
 
-def _q5_1(c: Cell) -> Iterator[Block]:
-    yield Block(_five_bits(c), [c.half(0)], [c.half(2)])
+def _q5_1(c: Cell, b: Value) -> Block:
+    return Block(_five_bits(c), [c.half(0)], [c.half(2)])
 
 
-def _levels(c: Cell, offset: int, table: tuple[int, ...]) -> Callable[[int], Value]:
+def _levels(c: Cell, offset: Operand, table: tuple[int, ...]) -> Callable[[int], Value]:
     return lambda k: look_up([level + c.kind.zero for level in table], c.nibbles(offset)(k))
 
 
-def _iq4_nl(c: Cell) -> Iterator[Block]:
-    yield Block(_levels(c, 2, IQ4_LEVELS), [c.half()])
+def _iq4_nl(c: Cell, b: Value) -> Block:
+    return Block(_levels(c, 2, IQ4_LEVELS), [c.half()])
 
 
-def _mxfp4(c: Cell) -> Iterator[Block]:
+def _mxfp4(c: Cell, b: Value) -> Block:
     e = c.odd().to(I32, unsigned=True)
     halved = select(e < 2, constant(1 << 21, I32) << e, (e - 1) << 23).view(F32)
-    yield Block(_levels(c, 1, FP4_LEVELS), [halved * c.factor])
+    return Block(_levels(c, 1, FP4_LEVELS), [halved * c.factor])
 
 
-def _iq4_xs(c: Cell) -> Iterator[Block]:
-    d = c.half(0)
-    for b in range(8):
-        scale = (c.field(4, 4 * b, 4) | c.field(2, 2 * b, 2) << 4) - 32
-        yield Block(_levels(c, 8 + 16 * b, IQ4_LEVELS), [d * scale.to(F32)])
+def _iq4_xs(c: Cell, b: Value) -> Block:
+    scale = (c.field(4, 4 * b, 4) | c.field(2, 2 * b, 2) << 4) - 32
+    return Block(_levels(c, 8 + 16 * b, IQ4_LEVELS), [c.half(0) * scale.to(F32)])
 
 
-def _superblock(block: Callable[[Cell, int], Block]) -> Callable[[Cell], Iterator[Block]]:
-    return lambda c: (block(c, b) for b in range(8))
-
-
-def _q2_k(c: Cell, b: int) -> Block:
+def _q2_k(c: Cell, b: Value) -> Block:
     scales = [c.half(80) * c.field(2 * b + g, 0, 4).to(F32) for g in (0, 1)]
     minimums = [-c.half(82) * c.field(2 * b + g, 4, 4).to(F32) for g in (0, 1)]
     return Block(lambda k: c.bits(16 + b // 4 * 32 + 4 * k, b % 4 * 2, 2), scales, minimums)
 
 
-def _q3_k(c: Cell, b: int) -> Block:
+def _q3_k(c: Cell, b: Value) -> Block:
     groups = (2 * b, 2 * b + 1)
     scales = [(c.field(96 + g % 8, g // 8 * 4, 4) | c.field(104 + g % 4, g // 4 * 2, 2) << 4) - 32 for g in groups]
     return Block(
@@ -150,27 +148,27 @@ def _q3_k(c: Cell, b: int) -> Block:
     )
 
 
-def _six_bit_scales(c: Cell, b: int, codes: Callable[[int], Value]) -> Block:
-    if b < 4:
-        scale, minimum = c.field(4 + b, 0, 6), c.field(8 + b, 0, 6)
-    else:
-        scale = c.field(8 + b, 0, 4) | c.field(b, 6, 2) << 4
-        minimum = c.field(8 + b, 4, 4) | c.field(4 + b, 6, 2) << 4
+def _six_bit_scales(c: Cell, b: Value, codes: Callable[[int], Value]) -> Block:
+    def six_bits(offset: int, nibble: int) -> Value:
+        later = c.bits(12, nibble, 4) | c.bits(offset, 6, 2) << 4
+        return select(b < 4, c.bits(offset, 0, 6), later) >> b % 4 * 8 & 63
+
+    scale, minimum = six_bits(4, 0), six_bits(8, 4)
     return Block(codes, [c.half(0) * scale.to(F32)], [-c.half(2) * minimum.to(F32)])
 
 
-def _q4_k(c: Cell, b: int) -> Block:
+def _q4_k(c: Cell, b: Value) -> Block:
     return _six_bit_scales(c, b, lambda k: c.bits(16 + b // 2 * 32 + 4 * k, b % 2 * 4, 4))
 
 
-def _q5_k(c: Cell, b: int) -> Block:
+def _q5_k(c: Cell, b: Value) -> Block:
     def codes(k: int) -> Value:
         return c.bits(48 + b // 2 * 32 + 4 * k, b % 2 * 4, 4) | c.bits(16 + 4 * k, b, 1) << 4
 
     return _six_bit_scales(c, b, codes)
 
 
-def _q6_k(c: Cell, b: int) -> Block:
+def _q6_k(c: Cell, b: Value) -> Block:
     def codes(k: int) -> Value:
         low = c.bits(b // 4 * 64 + b % 2 * 32 + 4 * k, b % 4 // 2 * 4, 4)
         return low | c.bits(128 + b // 4 * 32 + 4 * k, b % 4 * 2, 2) << 4
@@ -189,9 +187,9 @@ WEIGHT_TYPES = {
     "IQ4_NL": WeightType(18, _iq4_nl, 255, zero=128),
     "MXFP4": WeightType(17, _mxfp4, 24, zero=12),
     "IQ4_XS": WeightType(136, _iq4_xs, 255, zero=128, values=256),
-    "Q2_K": WeightType(84, _superblock(_q2_k), 3, values=256, groups=2, has_minimum=True),
-    "Q3_K": WeightType(110, _superblock(_q3_k), 7, zero=4, values=256, groups=2, odd_at_end=True),
-    "Q4_K": WeightType(144, _superblock(_q4_k), 15, values=256, has_minimum=True),
-    "Q5_K": WeightType(176, _superblock(_q5_k), 31, values=256, has_minimum=True),
-    "Q6_K": WeightType(210, _superblock(_q6_k), 63, zero=32, values=256, groups=2, odd_at_end=True),
+    "Q2_K": WeightType(84, _q2_k, 3, values=256, groups=2, has_minimum=True),
+    "Q3_K": WeightType(110, _q3_k, 7, zero=4, values=256, groups=2, odd_at_end=True),
+    "Q4_K": WeightType(144, _q4_k, 15, values=256, has_minimum=True),
+    "Q5_K": WeightType(176, _q5_k, 31, values=256, has_minimum=True),
+    "Q6_K": WeightType(210, _q6_k, 63, zero=32, values=256, groups=2, odd_at_end=True),
 }
