@@ -77,6 +77,8 @@ def describe(file: ModelFile, options: Options) -> Description:
         raise fields.error(f"its selectors are of version {version}, from a later Hybrid. Upgrade Hybrid.")
     if fields.get("final_logit_softcapping", float, 0.0):
         raise fields.error("models that soft-cap their logits are not supported.")
+    if name.startswith("granite") and not fields.get("rope.scaling.finetuned", bool, True):  # Granite's switch for RoPE
+        raise fields.error("Granite models without RoPE are not supported.")
     width = fields.size("embedding_length", most=spec.MAX_WIDTH)
     embedding = fields.tensor("token_embd.weight", -1, width)
     positions = fields.tensor("position_embd.weight", -1, width) if architecture.rope == "none" else None
@@ -102,9 +104,9 @@ def describe(file: ModelFile, options: Options) -> Description:
         _norm(fields, architecture, "output_norm", width),
         fields.linear("output", embedding.rows, width) if fields.has("output.weight") else Linear(embedding),
         [] if positions else _ropes(fields, architecture, shape),
-        math.sqrt(width) if architecture.scaled_embedding else fields.number("embedding_scale", 0.0, least=0) or 1.0,
-        fields.number("residual_scale", 0.0, least=0) or 1.0,
-        fields.number("logit_scale", 0.0, least=0) or 1.0,
+        math.sqrt(width) if architecture.scaled_embedding else fields.factor("embedding_scale"),
+        fields.factor("residual_scale"),
+        fields.factor("logit_scale"),
     )
     if fields.unused:
         raise fields.error(f"the tensor {next(iter(fields.unused))} has no place in a {name} model as Hybrid runs it.")

@@ -3,12 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from hybrid.kernels.arithmetic import NEURON_MAJOR_STEP, kernel_type
+from hybrid.kernels.arithmetic import BLOCK, MAX_WIDTH, NEURON_MAJOR_STEP, kernel_type
 from hybrid.kernels.interface import FfnWeights, Floats, Linear
 from hybrid.model.architectures import Architecture
 from hybrid.model.fields import Fields, slice_linear
 
 SELECTORS_KEY, SELECTORS_VERSION = "hybrid.selectors.version", 1
+# An expert's terms add up in int32. Mixtral 8x22B's are one block past MAX_WIDTH, where the sum can wrap only if
+# every term is rounded up to its very bound.
+MAX_EXPERT_NEURONS = MAX_WIDTH + BLOCK
 _SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN = 1, 2, 3  # GGUF's expert_gating_func
 
 
@@ -76,6 +79,8 @@ def describe_ffn(fields: Fields, architecture: Architecture, block: str, width: 
     down = fields.tensor(f"{stem}.weight", *stack, *((neurons, width) if neuron_major else (width, neurons)))
     if neuron_major and kernel_type(down.type) not in NEURON_MAJOR_STEP:
         raise fields.error(f"{down.name} is of type {down.type}. A neuron-major matrix can be Q4_0, Q5_0, Q8_0 or F16.")
+    if experts > 1 and not neuron_major and neurons > MAX_EXPERT_NEURONS:
+        raise fields.error(f"its experts have {neurons} neurons each, and the limit is {MAX_EXPERT_NEURONS}.")
     bias = fields.optional(f"{stem}.bias", *stack, width)
 
     predictor = None

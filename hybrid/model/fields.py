@@ -29,6 +29,10 @@ class Fields:
     def number(self, key: str, *default: float, least: float = 1e-30, most: float = 1e12) -> float:
         return self._within(key, self.get(key, float, *default), least, most)
 
+    def factor(self, key: str, default: float = 1.0) -> float:
+        """A multiplier or divisor, for which 0 means none. The range keeps what it scales finite."""
+        return self._within(key, self.get(key, float, 0.0) or default, 1e-6, 1e6)
+
     def _within(self, key: str, value: float, least: float, most: float) -> float:
         if not least <= value <= most:
             raise self.error(f"{self.architecture}.{key} is {value}, and Hybrid supports {least} to {most}.")

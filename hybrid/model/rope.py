@@ -69,8 +69,8 @@ def read_rope(fields: Fields, size: int, context: int, truncates: bool) -> Rope:
                 raise fields.error("a RoPE factor is not above zero. Convert the model again.")
             speeds = speeds / divisors
 
-    kind, magnitude = fields.get("rope.scaling.type", str, "linear"), fields.number("rope.scaling.attn_factor", 1.0)
-    factor = fields.number("rope.scaling.factor", fields.get("rope.scale_linear", float, 0.0), least=0) or 1.0
+    kind, magnitude = fields.get("rope.scaling.type", str, "linear"), fields.factor("rope.scaling.attn_factor")
+    factor = fields.factor("rope.scaling.factor", fields.factor("rope.scale_linear"))
     if kind == "linear":
         speeds = speeds / factor
     elif kind == "yarn":
@@ -82,7 +82,7 @@ def read_rope(fields: Fields, size: int, context: int, truncates: bool) -> Rope:
         low, high = max(low, 0), min(high, size - 1)
         slowed = np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
         speeds = speeds * (1 - slowed + slowed / factor)
-        magnitude *= fields.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * _log(max(factor, 1)))
+        magnitude *= fields.factor("rope.scaling.yarn_attn_factor", 1 + 0.1 * _log(max(factor, 1)))
     elif kind not in ("none", "longrope"):
         raise fields.error(f"RoPE scaling of type {kind!r:.60} is not supported.")
     return Rope(tuple(speeds), magnitude)
