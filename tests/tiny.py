@@ -61,6 +61,28 @@ def tiny_arrays(kind, seed=0, width=128, neurons=None, layers=2, heads=4, kv_hea
     return metadata, arrays
 
 
+def _renamed(metadata, architecture, **sizes):
+    old = metadata["general.architecture"]
+    renamed = {key.replace(f"{old}.", f"{architecture}."): value for key, value in metadata.items()}
+    return renamed | {"general.architecture": architecture} | {f"{architecture}.{k}": v for k, v in sizes.items()}
+
+
+def smallthinker_arrays(window, gating):
+    metadata, arrays = tiny_arrays("experts", layers=5)
+    sizes = {"expert_feed_forward_length": 64, "expert_gating_func": gating, "attention.sliding_window": window}
+    return _renamed(metadata, "smallthinker", context_length=8192, logit_scale=None, **sizes), arrays
+
+
+def falcon_arrays(second_norm):
+    metadata, arrays = tiny_arrays("dense")
+    for block in ("blk.0", "blk.1"):
+        arrays[f"{block}.attn_qkv.weight"] = np.concatenate([arrays.pop(f"{block}.attn_{x}.weight") for x in "qkv"])
+        norm, _ = arrays.pop(f"{block}.ffn_norm.weight"), arrays.pop(f"{block}.ffn_gate.weight")
+        arrays |= {f"{block}.attn_norm_2.weight": norm} if second_norm else {}
+    arrays |= {name.replace("weight", "bias"): array[::-1] - 1 for name, array in arrays.items() if "norm" in name}
+    return _renamed(metadata, "falcon", **{"attention.layer_norm_epsilon": 1e-5}), arrays
+
+
 def write_arrays(path, metadata, arrays, type_name="Q8_0"):
     def tensor(name, values):
         kind = type_name if values.ndim > 1 and name.endswith("weight") and "gate_inp" not in name else "F32"

@@ -1,0 +1,145 @@
+"""Seeded weights and inputs, and the comparison of the CPU kernels with the reference."""
+
+import math
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hybrid.formats.encode import encode
+from hybrid.formats.gguf_file import Tensor, decode
+from hybrid.formats.gguf_header import BLOCKS
+from hybrid.formats.reader import Reader
+from hybrid.kernels.arithmetic import FLOAT_TYPES
+from hybrid.kernels.cpu.backend import CpuBackend
+from hybrid.kernels.cpu.isa import CAPS, ISAS, cpu_features
+from hybrid.kernels.interface import Linear
+from hybrid.kernels.reference.backend import TorchBackend
+
+EVERYTHING = bool(os.environ.get("HYBRID_TEST_ALL"))
+"""Every case on every instruction set. Compiling that many kernels takes several minutes."""
+
+PRESENT = {isa.name: isa for isa in ISAS if isa.features <= cpu_features()}
+BEST = list(PRESENT)[-1]
+TOKEN_COUNTS = (1, 2, 3, 7, 9, 33)
+EXTREME_BYTES = (0x00, 0xFF, 0x80, 0x7F, 0x77, 0x88)  # between them, the least and greatest code and sub-scale
+SCALE_OFFSETS = {
+    "Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "IQ4_NL": [0], "MXFP4": [], "IQ4_XS": [0],
+    "Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208],
+}  # fmt: skip
+"""Where a block's float16 fields are."""
+WEIGHT_TYPES = (*FLOAT_TYPES, *SCALE_OFFSETS)
+FALLBACK_OFFSETS = {name: [0] for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S")}
+FALLBACK_OFFSETS |= {"TQ1_0": [52], "TQ2_0": [64]}
+
+
+def _marks(name):
+    reason = "Hybrid has no AMX kernels" if name == "amx" else f"this CPU lacks {name}"
+    return [] if name in PRESENT else [pytest.mark.skip(reason=reason)]
+
+
+every_isa = pytest.mark.parametrize("isa", [pytest.param(name, marks=_marks(name)) for name in CAPS])
+
+
+def on_isas(argument, cases, avx2=(), others=()):
+    """Every case on the best instruction set, and some on the rest, since each pair is compiled by itself."""
+    pairs = [
+        pytest.param(isa.name, case, marks=_marks(isa.name), id=f"{isa.name}-{case}")
+        for isa in ISAS
+        for case in cases
+        if EVERYTHING or isa.name == BEST or case in others or (isa.name == "avx2" and case in avx2)
+    ]
+    return pytest.mark.parametrize(("isa", argument), pairs)
+
+
+def backends(isa, threads=3):
+    return CpuBackend(PRESENT[isa], threads), TorchBackend("cpu", tile=1 << 16)
+
+
+def assert_same_bits(found, expected):
+    """Stricter than ==, to which the two zeros are equal."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(found, expected)
+    assert found.tobytes() == expected.tobytes(), "the sign of a zero differs"
+
+
+def agreed(isa, run, threads=3):
+    """The arrays that `run(backend)` yields, which must be the same on both back ends."""
+    found, expected = (list(run(backend)) for backend in backends(isa, threads))
+    assert expected
+    for pair in zip(found, expected, strict=True):
+        assert_same_bits(*pair)
+    return expected
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def awkward(rng, tokens, width, largest=1e4):
+    """Ordinary tokens, among some with outliers, zeros, tiny values, denormals, ties and every code at its peak."""
+    x = normal(rng, tokens, width)
+    for row, kind in zip(x[1:], rng.permutation(max(tokens - 1, 8)) % 8, strict=False):
+        if kind == 0:
+            row[rng.integers(width, size=2)] = largest, -largest / 3
+        elif kind in (1, 2, 3):
+            row *= (0.0, 1e-20, 1e-41)[kind - 1]
+        elif kind == 4:
+            row[: width // 2] = 0
+        elif kind == 5:
+            row[:] = rng.integers(-254, 255, width) / 256
+            row[::32] = 254 / 256  # the other values now lie on codes, or halfway between two
+        elif kind == 6:
+            row[:] = np.sign(row[0])
+    return x
+
+
+def random_blocks(rng, type_name, rows, width, spread=1.0, fill=None):
+    """uint8 [rows, row bytes]: any codes, under scales of both signs. Or each row's `fill` byte, under one scale."""
+    if type_name in FLOAT_TYPES:
+        values = normal(rng, rows, width) if fill is None else np.where(fill[:, None] & 1, np.ones(width), -1)
+        return encode((values * spread).astype(np.float32), type_name).view(np.uint8).reshape(rows, -1)
+    values, size = BLOCKS[type_name]
+    blocks = rng.integers(0, 256, (rows, width // values, size), dtype=np.uint8)
+    if fill is not None:
+        blocks[:] = fill[:, None, None]
+
+    def set_scales(scale):
+        for offset in (SCALE_OFFSETS | FALLBACK_OFFSETS)[type_name]:
+            factors = np.ones((*blocks.shape[:2], 1)) if fill is not None else normal(rng, *blocks.shape[:2], 1)
+            blocks[..., offset : offset + 2] = (factors * scale).astype(np.float16).view(np.uint8)
+        if type_name == "MXFP4":
+            blocks[..., 0] = 128 + round(math.log2(scale)) + (fill is None) * rng.integers(-2, 2, blocks.shape[:2])
+
+    set_scales(1.0)
+    set_scales(spread / (np.sqrt(np.square(decode(blocks[:8].reshape(len(blocks[:8]), -1), type_name)).mean()) or 1))
+    return blocks.reshape(rows, -1)
+
+
+def as_tensor(raw, type_name, name="blk.0.test.weight"):
+    values, size = BLOCKS[type_name]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder) / "weights.bin"
+        path.write_bytes(raw.tobytes())
+        return Tensor(name, type_name, (len(raw), raw.nbytes // len(raw) // size * values), Reader(path), 0)
+
+
+def random_linear(rng, type_name, rows, width, bias=False, spread=None):
+    raw = random_blocks(rng, type_name, rows, width, spread or width**-0.5)
+    return Linear(as_tensor(raw, type_name), normal(rng, rows) / 4 if bias else None)
+
+
+def extreme_linear(rng, type_name, rows, width, spread=0.01):
+    fill = np.resize(np.array(EXTREME_BYTES, np.uint8), rows)
+    return Linear(as_tensor(random_blocks(rng, type_name, rows, width, spread, fill), type_name))
+
+
+def fitted(type_name, width):
+    """The least width from this one on that the type can have."""
+    return width + -width % BLOCKS[type_name][0]
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
