@@ -37,7 +37,6 @@ class CpuBackend:
 
     def __init__(self, isa: Isa, threads: int) -> None:
         self._queue, self._packer = Queue(isa, threads), Packer(isa, threads)
-        self.pool = self._queue.pool
         self._recordings: dict[Hashable, tuple[Program, list[Buffer], Buffer]] = {}
 
     def load_linear(self, linear: Linear) -> Matrix:
@@ -72,7 +71,7 @@ class CpuBackend:
         return buffer
 
     def download(self, array: Buffer) -> NDArray[Any]:
-        self.pool.run(self._queue.detach())
+        self._queue.pool.run(self._queue.detach())
         return array.array.copy()
 
     def begin(self, where: str) -> None:
@@ -96,7 +95,7 @@ class CpuBackend:
                 self._recordings[key] = program, buffers, result
                 if len(self._recordings) > _KEPT_RECORDINGS:
                     del self._recordings[next(iter(self._recordings))]
-        self.pool.run(program, *([16] if len(inputs[0]) > BLOCK else []))
+        self._queue.pool.run(program, *([16] if len(inputs[0]) > BLOCK else []))
         return result.array.copy()
 
     def take(self, x: Buffer, rows: Buffer) -> Buffer:

@@ -11,8 +11,7 @@ import os
 import sys
 import threading
 import weakref
-from collections import Counter
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -58,7 +57,7 @@ def _claim(word: Value, ticket: Value) -> Value:
 
 
 @traced
-def _clock() -> Value:
+def clock() -> Value:
     return call("llvm.readcyclecounter", I64)
 
 
@@ -109,12 +108,12 @@ def _draw_tickets(scratch: int, a: _PoolArgs) -> None:
         first = (ticket - first_ticket) * items_per_ticket
         for item in range(first, min(first + items_per_ticket, items)):
             for index in range(fields[4], min(fields[5], _read(a.control + _FAILED))):
-                start = _clock() if clocks else 0
+                start = clock() if clocks else 0
                 if _invoke(calls[2 * index], item, scratch, calls[2 * index + 1]):
                     _lower(a.control + _FAILED, index)
                     break
                 if clocks:
-                    _add(clocks + 8 * index, _clock() - start)
+                    _add(clocks + 8 * index, clock() - start)
         _add(a.control + _DONE, 1)
 
 
@@ -238,9 +237,11 @@ class _Helpers:
 class Pool:
     """Runs one program at a time."""
 
+    clocks: ClassVar[dict[Program, Any] | None] = None
+    """While this is set, it gets the clock ticks that each call of each program has taken."""
+
     def __init__(self, isa: Isa, threads: int) -> None:
         self.isa, self.threads = isa, threads
-        self.clocks: Counter[str] | None = None  # set it to add up the threads' clock ticks by kind of work
         self._helpers: _Helpers | None = None
 
     def _ready(self, scratch_bytes: int) -> _Helpers:
@@ -257,7 +258,9 @@ class Pool:
         """Python sees Ctrl-C only between two groups of `steps_at_once` steps."""
         steps, calls, _ = program.tables()
         helpers = self._ready(program.scratch_bytes)
-        control, clocks = helpers.control, None if self.clocks is None else np.zeros(len(calls), np.int64)
+        control, clocks = helpers.control, None
+        if Pool.clocks is not None:
+            clocks = Pool.clocks.setdefault(program, np.zeros(len(calls), np.int64))
         control[_STEPS // 8], control[_CALLS // 8] = address(steps), address(calls)
         control[_FAILED // 8], control[_CLOCKS // 8] = _NO_FAILURE, address(clocks)
         for first in range(0, len(steps) - 1, steps_at_once):
@@ -270,17 +273,3 @@ class Pool:
                 raise out_of_range(label.where, label.checks)
         for counter, amount in program.counters:
             counter += amount
-        if self.clocks is not None and clocks is not None:
-            for label, ticks in zip(program.labels, clocks.tolist(), strict=True):
-                self.clocks[label.work] += ticks
-
-
-@Kernel
-@traced
-def read_clock(item: Value, scratch: Value, a: _PoolArgs) -> Value:
-    return call("llvm.readcyclecounter", I64)
-
-
-def clock_ticks(isa: Isa) -> int:
-    """The clock that `Pool.clocks` counts in."""
-    return read_clock.run(isa, (), _PoolArgs(0, 0))

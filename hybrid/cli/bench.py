@@ -1,0 +1,106 @@
+"""`hybrid bench`."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from typer import Option
+
+from hybrid.cli.console import write
+from hybrid.cli.options import AsJson, ModelFlags, PlacementFlags, print_json
+from hybrid.cli.tables import print_table
+from hybrid.errors import HybridError
+from hybrid.report import progress
+from hybrid.sizes import format_size
+
+_SMALLEST_SHOWN = 0.002
+
+
+def bench(
+    model_flags: ModelFlags,
+    placement: PlacementFlags,
+    prompt: Annotated[int, Option("-p", "--n-prompt", help="Tokens in the prompt test; 0 skips it.")] = 512,
+    predicted: Annotated[int, Option("-n", "--n-gen", help="Tokens in the decoding test; 0 skips it.")] = 128,
+    depth: Annotated[int, Option("-d", "--n-depth", help="Tokens that are in the context before each test.")] = 0,
+    repetitions: Annotated[int, Option("-r", "--repetitions", help="Times that each test runs.")] = 5,
+    profile: Annotated[bool, Option("--profile", help="Also show where the time goes.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure tokens per second, with llama-bench's tests."""
+    from hybrid.engine.benchmark import Benchmark, Rates
+    from hybrid.kernels.arithmetic import MAX_CONTEXT
+    from hybrid.kernels.cpu.bandwidth import memory_bandwidth
+    from hybrid.kernels.cpu.isa import best_isa
+    from hybrid.model.options import check_count
+    from hybrid.text.tokenizer import load_tokenizer
+
+    for name, count in (("-p", prompt), ("-n", predicted), ("-d", depth)):
+        check_count(name, count, 0, MAX_CONTEXT)
+    check_count("-r", repetitions, 1, 10_000)
+    if not prompt and not predicted:
+        raise HybridError("With -p 0 and -n 0 there is nothing to measure.")
+    request, needed = placement.request(), depth + max(prompt, predicted + 1)
+    description = replace(
+        model_flags, context=needed if model_flags.context is None else model_flags.context
+    ).describe()
+    if description.context < needed:
+        raise HybridError(f"The tests need a context of {needed}, and -c gives {description.context}. Leave -c out.")
+    model = model_flags.load(description, load_tokenizer(description.file), request)
+
+    benchmark = Benchmark(model, depth)
+    tests = {"prompt": (benchmark.prompt, prompt), "predicted": (benchmark.decode, predicted)}
+    result: dict[str, Any] = {"model": model.path.name, "isa": model.isa, "threads": model.threads, "depth": depth}
+    benchmark.warm_up(prompt, predicted)
+    for name, (test, tokens) in tests.items():
+        if not tokens:
+            continue
+        samples = []
+        with progress(f"Measuring {name} tokens", repetitions) as advance:
+            for _ in range(repetitions):
+                samples.append(test(tokens))
+                advance(1)
+        rates = Rates(samples)
+        result |= {
+            f"{name}_n": tokens,
+            f"{name}_per_second": rates.mean,
+            f"{name}_stddev": rates.spread,
+            f"{name}_samples": samples,
+        }
+        if profile:
+            result[f"{name}_profile"] = benchmark.profile(test, tokens)
+    result["placement"] = model.placement
+    if predicted:
+        result["bytes_per_token"] = benchmark.bytes_per_token()
+    if predicted and not model.placement["hot_bytes"]:
+        result["memory_bytes_per_second"] = bandwidth = memory_bandwidth(best_isa(), model.threads)
+        result["bandwidth_share"] = result["bytes_per_token"] * result["predicted_per_second"] / bandwidth
+    (print_json if as_json else _print_result)(result)
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    names = {
+        name: f"{short}{result[f'{name}_n']}"
+        for name, short in (("prompt", "pp"), ("predicted", "tg"))
+        if f"{name}_n" in result
+    }
+    write(f"{result['model']}: {result['isa']}, {result['threads']} threads, depth {result['depth']}\n\n")
+    print_table(
+        ("test", "tokens/s", "standard deviation"),
+        (
+            (test, f"{result[f'{name}_per_second']:.2f}", f"{result[f'{name}_stddev']:.2f}")
+            for name, test in names.items()
+        ),
+    )
+    if "bytes_per_token" in result:
+        write(f"\nA decoded token reads {format_size(result['bytes_per_token'])}.\n")
+    if "bandwidth_share" in result:
+        share, bandwidth = result["bandwidth_share"], result["memory_bytes_per_second"] / 1e9
+        write(f"That is {share:.0%} of the measured memory bandwidth, {bandwidth:.1f} GB/s.\n")
+    for name, test in names.items():
+        if shares := result.get(f"{name}_profile"):
+            write("\n")
+            milliseconds = 1000 / result[f"{name}_per_second"]
+            shown = ((work, share) for work, share in shares.items() if share >= _SMALLEST_SHOWN)
+            print_table(
+                (test, "share", "ms a token"),
+                ((work, f"{share:.1%}", f"{share * milliseconds:.3f}") for work, share in shown),
+            )
