@@ -104,5 +104,5 @@ def multiply(
         items = queue.items(expert_bytes, _ITEM_BYTES_BATCH, matrix.tiled.panels)
     rows = (identity, routes.token_of) if share else (routes.token_of, identity)
     arguments = MatmulArgs(matrix.tiled, x, out.rows, routes.starts, *rows, items, tokens if share else 0)
-    queue.call(matmul, (matrix.packed.type,), arguments, items, order, work=matrix.role)
+    queue.call(matmul, (matrix.packed.type,), arguments, items, order, scratch_bytes=out.rows.stride, work=matrix.role)
     return out

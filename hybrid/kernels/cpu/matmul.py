@@ -20,6 +20,7 @@ from hybrid.kernels.cpu.vector import (
     load,
     loop,
     minimum,
+    select,
     store,
     target,
     traced,
@@ -66,22 +67,28 @@ def matmul(item: int, scratch: int, a: MatmulArgs) -> int:
     for expert in range(a.matrix.experts):
         entry = starts[expert] + 0
         while entry < starts[expert + 1]:
-            entry += _some_entries(a, expert, first, stop, entry, starts[expert + 1] - entry)
+            entry += _some_entries(a, expert, (first, stop), entry, starts[expert + 1] - entry, scratch)
     return 0
 
 
 @traced
-def _some_entries(a: MatmulArgs, expert: Value, first: Value, stop: Value, entry: Value, left: Value) -> Value:
-    """Compute as many entries as the registers hold, and return how many that was."""
-    done = Variable(constant(0))
-    for count in _TOKEN_TILES[target.isa.name]:
-        with when(done.value.equals(0) & (left >= count)):
-            entries = [entry + t for t in range(count)]
+def _some_entries(
+    a: MatmulArgs, expert: Value, panels: list[Value], entry: Value, left: Value, scratch: Value
+) -> Value:
+    """Compute as many entries as the registers hold, and return how many that was.
+
+    A few entries take the next larger tile, whose spare rows go to scratch: that costs less than a second pass.
+    """
+    tiles, done = _TOKEN_TILES[target.isa.name], Variable(constant(0))
+    for count, smaller in zip(tiles, (*tiles[1:], 0), strict=True):
+        with when(done.value.equals(0) & (left > smaller)):
+            entries = [entry + minimum(left - 1, t) for t in range(count)]
             xs = [a.x.start + load(a.in_rows + 4 * i, I32) * a.x.stride for i in entries]
             outs = [a.out.start + load(a.out_rows + 4 * i, I32) * a.out.stride for i in entries]
-            for panel in loop(first, stop):
+            outs = [select(left > t, out, scratch) for t, out in enumerate(outs)]
+            for panel in loop(*panels):
                 _panel(a, expert * a.matrix.panels + panel, panel * a.matrix.panel_rows, xs, outs)
-            done.value = constant(count)
+            done.value = minimum(left, count)
     return done.value
 
 
