@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,7 @@ class CpuBackend:
     def __init__(self, isa: Isa, threads: int) -> None:
         self._queue, self._packer = Queue(isa, threads), Packer(isa, threads)
         self._recordings: dict[Hashable, tuple[Program, list[Buffer], Buffer]] = {}
+        self._lasting_buffers: WeakSet[Buffer] = WeakSet()
 
     def load_linear(self, linear: Linear) -> Matrix:
         return load_matrix(self._packer, linear, np.arange(linear.weight.rows)[None])
@@ -63,6 +65,7 @@ class CpuBackend:
     def _lasting(self, count: int, width: int, dtype: np.dtype[Any]) -> Buffer:
         buffer = Buffer(count, width, dtype)
         self._queue.program.keeps.append(buffer)
+        self._lasting_buffers.add(buffer)
         return buffer
 
     def upload(self, array: NDArray[Any]) -> Buffer:
@@ -72,6 +75,8 @@ class CpuBackend:
 
     def download(self, array: Buffer) -> NDArray[Any]:
         self._queue.pool.run(self._queue.detach())
+        # The caller may queue more work on those that it still holds, and drop them before that work runs.
+        self._queue.program.keeps += self._lasting_buffers
         return array.array.copy()
 
     def begin(self, where: str) -> None:
