@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from hybrid.engine.devices import resolve_threads
+from hybrid.engine.drafter import Drafter
 from hybrid.engine.generation import MAX_TOKENS, Generation
 from hybrid.engine.placing import Request, choose_placement
 from hybrid.engine.sampling import Sampler, Sampling
 from hybrid.engine.session import Session, prompt_tokens
+from hybrid.engine.speculation import Drafting, DraftRequest, Speculation
 from hybrid.errors import HybridError
 from hybrid.formats.gguf_file import open_model_file
 from hybrid.formats.locate import locate
 from hybrid.kernels.cpu.isa import best_isa
 from hybrid.kernels.interface import Floats
 from hybrid.model.description import Description, describe
-from hybrid.model.options import DEFAULT_BATCH, Options, check_count
+from hybrid.model.options import DEFAULT_BATCH, DEFAULT_DRAFT, Options, check_count
 from hybrid.offline.split import neuron_counts
 from hybrid.report import log
 from hybrid.sizes import parse_size
@@ -28,7 +30,14 @@ from hybrid.text.tokenizer import Tokenizer, load_tokenizer
 class Model:
     """Made by `load`. Generations may be interleaved or run from several threads: none changes another's result."""
 
-    def __init__(self, description: Description, tokenizer: Tokenizer, request: Request, threads: int | None) -> None:
+    def __init__(
+        self,
+        description: Description,
+        tokenizer: Tokenizer,
+        request: Request,
+        threads: int | None,
+        drafting: Drafting | None = None,
+    ) -> None:
         self.path = description.file.path
         self.context = description.context
         self.vocabulary_size = description.vocabulary
@@ -44,6 +53,8 @@ class Model:
                 "The model was trained on %d positions, and may ramble beyond them.", description.trained_context
             )
         self._tokenizer = tokenizer
+        self._speculation = Speculation(description, drafting, request, threads) if drafting else None
+        request = self._speculation.request if self._speculation else request
         self._session = Session(description, choose_placement(description, request, threads), threads)
 
     def __repr__(self) -> str:
@@ -79,7 +90,7 @@ class Model:
             _expect("A stop string", text, str, "a string")
         ids = self._prompt(prompt, spare=0 if max_tokens == 0 else 1)
         sampler = Sampler(sampling or Sampling(), self.vocabulary_size, self._tokenizer.end_ids if ignore_eos else ())
-        return Generation(self._session, self._tokenizer, ids, max_tokens, sampler, stops)
+        return Generation(self._session, self._tokenizer, ids, max_tokens, sampler, stops, drafter=new_drafter(self))
 
     def logits(self, prompt: str | Sequence[int]) -> Floats:
         """float32 [tokens, vocabulary]: row i scores the token that follows token i."""
@@ -94,7 +105,8 @@ class Model:
     def placement(self) -> dict[str, int]:
         """`hot_neurons`, `cold_neurons`, and `hot_bytes`: all that counts against the budget."""
         choice = self._session.choice
-        return neuron_counts(self._session.model, choice.placement) | {"hot_bytes": choice.hot_bytes}
+        hot_bytes = self._speculation.hot_bytes(choice) if self._speculation else choice.hot_bytes
+        return neuron_counts(self._session.model, choice.placement) | {"hot_bytes": hot_bytes}
 
     @property
     def active_share(self) -> float:
@@ -112,6 +124,11 @@ def session_of(model: Model) -> Session:
     return model._session
 
 
+def new_drafter(model: Model, slot: int = 0) -> Drafter | None:
+    """For one sequence, if the model was loaded to speculate."""
+    return model._speculation.drafter(slot) if model._speculation else None
+
+
 def load(
     model: str | os.PathLike[str] | None = None,
     *,
@@ -125,6 +142,10 @@ def load(
     hot_device: str = "auto",
     plan: str | os.PathLike[str] | None = None,
     gpu_layers: int | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
+    draft_max: int = DEFAULT_DRAFT,
+    draft_gpu_layers: int = 0,
+    lookup: bool = False,
 ) -> Model:
     """Load a GGUF or PowerInfer file, a Hugging Face folder or a hub id; with none, the default model.
 
@@ -133,6 +154,8 @@ def load(
     options = Options(context, batch, cache_type_k, cache_type_v, dense=dense)
     budget = None if vram_budget is None else parse_size(vram_budget)
     request = Request(hot_device, budget, None if plan is None else Path(plan), gpu_layers)
+    draft = DraftRequest(draft_model, draft_max, draft_gpu_layers, lookup)
     resolve_threads(threads)  # refused before any download
     file = open_model_file(locate(model))
-    return Model(describe(file, options), load_tokenizer(file), request, threads)
+    description = describe(file, options)
+    return Model(description, load_tokenizer(file), request, threads, draft.resolve(description))

@@ -14,12 +14,14 @@ from typer import Option
 from hybrid.cli.console import write
 from hybrid.cli.powerinfer import overridden
 from hybrid.errors import HybridError
+from hybrid.report import log
 from hybrid.sizes import parse_size
 from hybrid.storage import check_replaceable
 
 if TYPE_CHECKING:
     from hybrid.api import Model
     from hybrid.engine.placing import Request
+    from hybrid.engine.speculation import Drafting, DraftRequest
     from hybrid.model.description import Description
     from hybrid.text.tokenizer import Tokenizer
 
@@ -34,6 +36,21 @@ ModelName = Annotated[
 ]
 Threads = Annotated[int | None, Option("-t", "--threads", help="CPU threads. The default is one for each usable core.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+DraftModel = Annotated[
+    str | None,
+    Option(
+        *("-md", "--model-draft", "--spec-draft-model"),
+        help="A small model with the same vocabulary, to guess ahead. It changes speed alone.",
+    ),
+]
+DraftLayers = Annotated[
+    int,
+    Option(
+        *("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft", "--spec-draft-ngl"),
+        help="The draft model's layers on the GPU, within the same budget. -1 is all.",
+    ),
+]
+_OTHER_LOOKUPS = ("ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")  # of llama.cpp
 BUDGET_HELP = "GPU memory for weights, KV cache and scratch: 7G, 512M, or 7.5 for GiB."
 
 
@@ -73,10 +90,12 @@ class ModelFlags:
         resolve_threads(thread_count(self.threads))  # refused before any download
         return describe(overridden(open_model_file(locate(self.model)), keys or {}), options)
 
-    def load(self, description: "Description", tokenizer: "Tokenizer", request: "Request") -> "Model":
+    def load(
+        self, description: "Description", tokenizer: "Tokenizer", request: "Request", drafting: "Drafting | None" = None
+    ) -> "Model":
         from hybrid.api import Model
 
-        return Model(description, tokenizer, request, thread_count(self.threads))
+        return Model(description, tokenizer, request, thread_count(self.threads), drafting)
 
 
 @dataclass(frozen=True)
@@ -101,6 +120,45 @@ class PlacementFlags:
         from hybrid.engine.placing import Request
 
         return Request(self.hot_device, budget, self.plan, self.gpu_layers)
+
+
+@dataclass(frozen=True)
+class DraftFlags:
+    """`request().resolve(description)` is what `ModelFlags.load` takes."""
+
+    model_draft: DraftModel = None
+    draft_max: Annotated[
+        int | None,
+        Option(
+            *("--draft", "--draft-max", "--draft-n", "--spec-draft-n-max"),
+            help="Tokens to draft at once, at most. The default is 15; the length adapts.",
+        ),
+    ] = None
+    gpu_layers_draft: DraftLayers = 0
+    spec_type: Annotated[
+        list[str] | None, Option(help="ngram-simple drafts by finding the last tokens earlier in the context.")
+    ] = None
+    draft_min: Annotated[int | None, Option("--draft-min", "--draft-n-min", "--spec-draft-n-min", hidden=True)] = None
+    draft_p_min: Annotated[float | None, Option("--draft-p-min", "--spec-draft-p-min", hidden=True)] = None
+
+    def request(self) -> "DraftRequest":
+        kinds = {kind.strip() for listed in self.spec_type or () for kind in listed.split(",")}
+        for kind in sorted(kinds - {"none", "draft-simple", "ngram-simple"}):
+            if kind not in _OTHER_LOOKUPS:
+                raise HybridError(f"--spec-type {kind!r:.40} is not supported. Use ngram-simple, draft-simple or none.")
+            log.warning("--spec-type %s is taken as ngram-simple: there is one kind of lookup.", kind)
+        if "draft-simple" in kinds and self.model_draft is None:
+            raise HybridError("--spec-type draft-simple needs a draft model. Name one with -md.")
+        lookup = any(kind.startswith("ngram") for kind in kinds)
+        if self.draft_max and self.model_draft is None and not lookup:
+            log.warning("--draft is ignored: nothing drafts without -md or --spec-type ngram-simple.")
+        if self.draft_min is not None or self.draft_p_min is not None:
+            log.warning("--draft-min and --draft-p-min are ignored: the length of a draft adapts by itself.")
+        from hybrid.engine.speculation import DraftRequest
+        from hybrid.model.options import DEFAULT_DRAFT
+
+        most = DEFAULT_DRAFT if self.draft_max is None else self.draft_max
+        return DraftRequest(self.model_draft, most, self.gpu_layers_draft, lookup)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,6 +8,8 @@ from typer import Option
 from hybrid.cli.options import (
     BUDGET_HELP,
     AsJson,
+    DraftLayers,
+    DraftModel,
     ModelFlags,
     ModelName,
     Threads,
@@ -73,22 +75,29 @@ def split(
         Path | None,
         Option("-o", "--output", help="Write the plan here, for `run --plan`, instead of the cache.", readable=False),
     ] = None,
+    model_draft: DraftModel = None,
+    gpu_layers_draft: DraftLayers = 0,
     as_json: AsJson = False,
 ) -> None:
     """Decide what goes on the GPU, within a budget. This needs no GPU."""
     budget = parse_size(vram_budget)
 
     from hybrid.engine.placing import Request
+    from hybrid.engine.speculation import DraftRequest
     from hybrid.offline.plan import Conditions, plan_path, save_plan
     from hybrid.offline.split import neuron_counts, solve_plan
     from hybrid.storage import cache_folder
 
     device = "cpu" if Request(hot_device).hot_device == "cpu" else "cuda"
-    model = model_flags.describe()
+    draft, model = DraftRequest(model_draft, gpu_layers=gpu_layers_draft), model_flags.describe()
     check_output(output, model)
+    drafting = draft.resolve(model)
+    if drafting and drafting.model:
+        check_output(output, drafting.model)
     if output is None:
         cache_folder("plans")
-    plan = solve_plan(model, Conditions.of(model, budget, device), thread_count(model_flags.threads))
+    conditions = Conditions.of(model, budget, device, drafting.share if drafting else None)
+    plan = solve_plan(model, conditions, thread_count(model_flags.threads))
     path = output or plan_path(model)
     save_plan(path, model, plan)
     log.info("The plan is in %s.", path)
@@ -98,7 +107,8 @@ def split(
     print_json(
         {
             "budget_bytes": budget,
-            "planned_bytes": solution.planned_bytes,
+            "planned_bytes": solution.planned_bytes + conditions.draft_bytes,
+            "draft_bytes": conditions.draft_bytes,
             **neuron_counts(model, solution.placement),
             "hot_activation_share": plan.hot_activation_share,
             "hot_layers": [index for index, hot in enumerate(solution.placement.hot_trunks) if hot],
@@ -117,6 +127,11 @@ def print_plan(model: "Description", plan: "Plan") -> None:
 
     solution, placement = plan.solution, plan.solution.placement
     budget, counts = plan.conditions.budget_bytes, neuron_counts(model, placement)
+    if draft_bytes := plan.conditions.draft_bytes:
+        print(
+            f"The draft model takes {format_size(draft_bytes)} of {format_size(budget)}. The rest is used as follows."
+        )
+        budget -= draft_bytes
     problem = account.problem(model, account.dense_frequencies(model), budget, plan.conditions.device)
     used = (
         f"{format_size(solution.planned_bytes)} of {format_size(budget)}, with a context of {plan.conditions.context}"

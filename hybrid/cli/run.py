@@ -14,6 +14,7 @@ from hybrid.cli.console import PLAIN, PROMPT_COLOUR, write
 from hybrid.cli.interactive import Dialogue, InteractiveFlags
 from hybrid.cli.options import (
     AsJson,
+    DraftFlags,
     ModelFlags,
     PlacementFlags,
     check_output,
@@ -75,6 +76,7 @@ def run(
     source: PromptFlags,
     model_flags: ModelFlags,
     placement: PlacementFlags,
+    draft_flags: DraftFlags,
     sampler_flags: SamplingFlags,
     turns: InteractiveFlags,
     extra: PowerInferFlags,
@@ -114,10 +116,12 @@ def run(
     from hybrid.cli.speaker import Speaker
     from hybrid.engine.sampling import Sampler
     from hybrid.engine.session import prompt_tokens
+    from hybrid.engine.timings import PHASES
     from hybrid.kernels.cpu.compiler import Kernel
     from hybrid.text.tokenizer import load_tokenizer
 
     # All that can be refused is, before the long load.
+    draft = draft_flags.request()
     compiled, description = Kernel.compile_seconds, model_flags.describe(rope_keys)
     tokenizer = load_tokenizer(description.file)
     if not prompt and turns.on:  # as in PowerInfer, even a model that uses no BOS starts from it
@@ -127,6 +131,9 @@ def run(
     sampler = Sampler(sampling, description.vocabulary, tokenizer.end_ids if ignore_eos else (), newline)
     keep = _kept_tokens(-1 if turns.instruct else extra.keep, turns.on, limit, history, description, tokenizer)
     check_output(logits_out, description, source.file, request.plan)
+    drafting = draft.resolve(description)
+    if drafting and drafting.model:
+        check_output(logits_out, drafting.model)
     if extra.verbose_prompt:
         log.warning(
             "%s", "\n".join([f"The prompt has {len(history)} tokens:", *(token_line(tokenizer, t) for t in history)])
@@ -135,7 +142,7 @@ def run(
         _solve_again(description, request, thread_count(model_flags.threads))
 
     with record_logits(logits_out, description.vocabulary, hashed=as_json) as record:
-        model = model_flags.load(description, tokenizer, request)
+        model = model_flags.load(description, tokenizer, request, drafting)
         load_seconds = time.perf_counter() - started - (Kernel.compile_seconds - compiled)
         _announce(model, sampler.seed)
         speaker = Speaker(
@@ -162,7 +169,8 @@ def run(
         "total": time.perf_counter() - started,
     }
     timings = speaker.timings.report() | {f"{name}_ms": 1000 * seconds for name, seconds in totals.items()}
-    _log_timings(timings)
+    timings["other_ms"] = max(timings["total_ms"] - sum(timings[f"{phase}_ms"] for phase in ("load", *PHASES)), 0.0)
+    _log_timings(timings, drafting is not None)
     if as_json:
         print_json(
             {
@@ -206,6 +214,7 @@ def _solve_again(model: "Description", request: "Request", threads: int | None) 
     forget_derived_plans(model)
     if stored := stored_plan(model):
         conditions = Conditions.of(model, stored.conditions.budget_bytes, stored.conditions.device)
+        conditions = replace(conditions, draft=stored.conditions.draft, draft_bytes=stored.conditions.draft_bytes)
         save_plan(plan_path(model), model, solve_plan(model, conditions, threads))
         log.info("The plan for %s is solved again.", format_size(conditions.budget_bytes))
 
@@ -218,9 +227,13 @@ def _announce(model: "Model", seed: int) -> None:
     log.info("%s: %s; %s, %s; context %d; seed %d", model.path.name, where, model.isa, threads, model.context, seed)
 
 
-def _log_timings(timings: dict[str, float]) -> None:
-    for phase in ("load", "compile", "prompt", "predicted", "sample", "total"):
+def _log_timings(timings: dict[str, float], drafted: bool) -> None:
+    for phase in ("load", "compile", "prompt", "predicted", "sample", "other", "total"):
         line = f"{phase:>9} {timings[f'{phase}_ms']:10.1f} ms"
         if rate := timings.get(f"{phase}_per_second"):
             line += f"  {timings[f'{phase}_n']:6} tokens  {rate:8.2f} tokens/s"
+        if phase == "predicted" and drafted:
+            counts = f"{timings['draft_n']:6} drafted, {timings['draft_n_accepted']} accepted"
+            line += f"\n{'':9} {timings['draft_ms']:10.1f} ms of it to draft  {counts}"
+            line += f"\n{'':9} {timings['verify_ms']:10.1f} ms of it to verify"
         log.info("%s", line)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from hybrid.api import Model, session_of
+from hybrid.api import Model, new_drafter, session_of
 from hybrid.cli.logits_file import LogitsRecord
 from hybrid.engine.generation import Generation, Token
 from hybrid.engine.sampling import Sampler
@@ -39,9 +39,9 @@ class Speaker:
         self, history: list[int], stop: Sequence[str] = (), enough: Callable[[str, Token], bool] | None = None
     ) -> Generation:
         """Extend `history`, with the end token too. `enough` sees the text so far and its last token."""
-        session = session_of(self.model)
+        session, drafter = session_of(self.model), new_drafter(self.model)
         generation = Generation(
-            session, self.tokenizer, history, self._max_tokens, self._sampler, stop, self.keep, self.timings
+            session, self.tokenizer, history, self._max_tokens, self._sampler, stop, self.keep, self.timings, drafter
         )
         for token in generation:
             self._record.add(token.logits)

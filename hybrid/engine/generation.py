@@ -1,12 +1,14 @@
 """Generation, as a stream of tokens."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
+from hybrid.engine.drafter import Drafter
 from hybrid.engine.sampling import Sampler
 from hybrid.engine.session import Session
 from hybrid.engine.timings import Timings
+from hybrid.errors import HybridError
 from hybrid.kernels.arithmetic import round_up
 from hybrid.kernels.interface import Floats
 from hybrid.report import progress
@@ -41,6 +43,7 @@ class Generation(Iterator[Token]):
         stop: Sequence[str],
         keep: int | None = None,
         timings: Timings | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         """`history` is checked ids, and grows with each token drawn. With `keep` it may outgrow the context."""
         self.prompt_tokens = list(history)
@@ -50,7 +53,7 @@ class Generation(Iterator[Token]):
         self.seed = sampler.seed
         self._session, self._end_ids, self._sampler, self._keep = session, tokenizer.end_ids, sampler, keep
         self._stream = TextStream(tokenizer, stop, at_start=not any(map(tokenizer.piece, history)))
-        self._timings = timings or Timings()
+        self._timings, self._drafter = timings or Timings(), drafter
         room = session.model.context - len(history) if keep is None else MAX_TOKENS
         self._steps = self._run(history, room if max_tokens is None else min(max_tokens, room))
 
@@ -71,6 +74,7 @@ class Generation(Iterator[Token]):
         timings.tokens["cache"] += reused
         timings.tokens["prompt"] += len(prompt) - reused
         token = self._sample(logits, history) if limit else None
+        passes = self._passes(history, len(history) + limit)
         while token is not None and token not in self._end_ids:
             history.append(token)
             self.tokens.append(token)
@@ -81,9 +85,8 @@ class Generation(Iterator[Token]):
             early = not self._stream.holds_text
             if early:
                 yield self._emit(token, text, logits)
-            # The last token gets its pass too, so n tokens cost n passes and the cache is ready to go on.
-            with timings.measure("predicted"):
-                (following,), _ = self._session.logits(self._visible(history))
+            # The last token goes through the model too, so a rate is true and the cache is ready to go on.
+            following = next(passes)
             timings.tokens["predicted"] += 1
             token = None if last or self._stream.stopped_by is not None else self._sample(following, history)
             if not early:
@@ -91,6 +94,37 @@ class Generation(Iterator[Token]):
             logits = following
         history += [] if token is None else [token]
         self.finish_reason = "length" if token is None and self._stream.stopped_by is None else "stop"
+
+    def _passes(self, history: list[int], end: int) -> Iterator[Floats]:
+        """The logits that follow `history`, each time it has grown by a token. It grows to `end` at most."""
+        timings, drafter = self._timings, self._drafter
+        while True:
+            visible, start, draft = self._visible(history), len(history), []
+            if drafter and self._stream.stopped_by is None:
+                room = min(end - start, self._session.model.context - len(visible))
+                with timings.measure("draft"):
+                    draft = drafter.propose(history, self._sampler, room, visible)
+            before = timings.seconds["verify"]
+            with timings.measure("verify"):
+                rows = self._verify(visible, draft)
+            seconds = timings.seconds["verify"] - before
+            timings.tokens["draft"] += len(draft)
+            yield rows[0]
+            for guess, row in zip(draft, rows[1:], strict=False):
+                if history[-1] != guess:
+                    break
+                timings.accepted += 1
+                yield row
+            if drafter:
+                with timings.measure("draft"):
+                    drafter.accept(history[start:], seconds)
+
+    def _verify(self, visible: list[int], draft: list[int]) -> Floats:
+        if draft:
+            # A token that would never be drawn must not end the text by overflowing. A real fault comes again.
+            with suppress(HybridError):
+                return self._session.logits(visible + draft, 1 + len(draft))[0]
+        return self._session.logits(visible)[0]
 
     def _visible(self, history: list[int]) -> list[int]:
         """Each time the context is full, it loses the older half of what follows the first `keep` tokens."""

@@ -9,9 +9,9 @@ from hybrid.errors import HybridError
 from hybrid.model.description import Description
 from hybrid.model.options import check_count
 from hybrid.model.transformer import all_cold
-from hybrid.offline.plan import Conditions, Plan, derived_plan_path, load_plan, save_plan, stored_plan
+from hybrid.offline.plan import Conditions, DraftShare, Plan, derived_plan_path, load_plan, save_plan, stored_plan
 from hybrid.offline.profile import profile_path
-from hybrid.offline.split import layer_placement, planned_bytes, solve_plan
+from hybrid.offline.split import budget_left, layer_placement, planned_bytes, solve_plan
 from hybrid.report import log
 from hybrid.sizes import MAX_SIZE, format_size
 from hybrid.storage import cache_folder
@@ -29,6 +29,7 @@ class Request:
     plan: Path | None = None
     gpu_layers: int | None = None  # -1 is all
     cold_neurons: bool = False  # whatever else goes to the hot device
+    draft: DraftShare | None = None
 
     def __post_init__(self) -> None:
         if self.hot_device not in HOT_DEVICES:
@@ -74,7 +75,10 @@ def choose_placement(model: Description, request: Request, threads: int | None) 
         budget = (
             stored.conditions.budget_bytes if stored and request.budget_bytes is None else request.budget_bytes or 0
         )
-        placement = _plan_for(model, Conditions.of(model, budget, device), stored, threads).solution.placement
+        placement = _plan_for(
+            model, Conditions.of(model, budget, device, request.draft), stored, threads
+        ).solution.placement
+    budget = budget_left(budget, request.draft.nbytes if request.draft else 0, device)
     if request.cold_neurons:
         placement = replace(placement, hot_units=all_cold(model).hot_units)
     size = planned_bytes(model, placement, budget, device)

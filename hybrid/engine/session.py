@@ -38,29 +38,34 @@ class Session:
         self.transformer = load_transformer(
             model, threads, choice.placement, hot, choice.hot_bytes if choice.device == "cpu" else 0
         )
-        self._cached: list[int] = []
+        self._cached: list[list[int]] = [[] for _ in range(model.options.slots)]
         self._lock = threading.Lock()
 
     def forget(self) -> None:
         with self._lock:
-            self._cached = []
+            self._cached = [[] for _ in self._cached]
+
+    def reusable(self, tokens: list[int], slot: int = 0) -> int:
+        """How many of the first tokens the cache holds."""
+        cached = self._cached[slot][: len(tokens)]
+        if cached == tokens[: len(cached)]:
+            return len(cached)
+        return next(i for i, (a, b) in enumerate(zip(cached, tokens, strict=False)) if a != b)
 
     def logits(
-        self, tokens: list[int], count: int = 1, advance: Callable[[int], None] | None = None
+        self, tokens: list[int], count: int = 1, advance: Callable[[int], None] | None = None, slot: int = 0
     ) -> tuple[Floats, int]:
         """The logits after each of the last `count` tokens, and how many tokens came from the cache."""
         with self._lock:
-            first = len(tokens) - count
-            reused = min(len(self._cached), first)
-            if self._cached[:reused] != tokens[:reused]:
-                reused = next(i for i, (a, b) in enumerate(zip(self._cached, tokens, strict=False)) if a != b)
-            del self._cached[reused:]
+            first, cached = len(tokens) - count, self._cached[slot]
+            reused = min(self.reusable(tokens, slot), first)
+            del cached[reused:]
             rows = []
-            while (start := len(self._cached)) < len(tokens):
+            while (start := len(cached)) < len(tokens):
                 stop = min(start + self._batch, max(start, first) + self._logits_at_once, len(tokens))
                 outputs = range(max(first, start) - start, stop - start)
-                rows.append(self.transformer.forward(tokens[start:stop], np.arange(start, stop), outputs))
-                self._cached += tokens[start:stop]
+                rows.append(self.transformer.forward(tokens[start:stop], np.arange(start, stop), outputs, slot))
+                cached += tokens[start:stop]
                 if advance:
                     advance(stop - start)
             return rows[-1] if len(rows[-1]) == count else np.concatenate(rows), reused

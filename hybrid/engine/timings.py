@@ -7,14 +7,23 @@ from contextlib import contextmanager
 
 from hybrid.kernels.cpu.compiler import Kernel
 
+PHASES = ("compile", "prompt", "draft", "verify", "sample")
+
+
+def working_seconds() -> float:
+    """A clock that stands still while kernels are compiled."""
+    return time.perf_counter() - Kernel.compile_seconds
+
 
 class Timings:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.tokens = {"cache": 0, "prompt": 0, "predicted": 0}
+        self.tokens = {"cache": 0, "prompt": 0, "predicted": 0, "draft": 0}
+        self.accepted = 0  # of the drafted tokens
 
     @contextmanager
     def measure(self, phase: str) -> Iterator[None]:
+        assert phase in PHASES
         start, compiled = time.perf_counter(), Kernel.compile_seconds
         try:
             yield
@@ -25,11 +34,14 @@ class Timings:
             self.seconds["compile"] += compiling
 
     def report(self) -> dict[str, float]:
-        """With llama.cpp's names. A rate over no tokens is left out."""
+        """With llama.cpp's names. `predicted` is drafting and verifying together. A rate over no tokens is left out."""
         fields: dict[str, float] = {f"{phase}_n": count for phase, count in self.tokens.items()}
-        fields |= {f"{phase}_ms": 1000 * self.seconds[phase] for phase in ("prompt", "predicted", "sample", "compile")}
+        fields["draft_n_accepted"] = self.accepted
+        seconds = {phase: self.seconds[phase] for phase in PHASES}
+        seconds["predicted"] = seconds["draft"] + seconds["verify"]
+        fields |= {f"{phase}_ms": 1000 * value for phase, value in seconds.items()}
         for phase in ("prompt", "predicted"):
-            if self.tokens[phase] and self.seconds[phase]:
-                fields[f"{phase}_per_token_ms"] = 1000 * self.seconds[phase] / self.tokens[phase]
-                fields[f"{phase}_per_second"] = self.tokens[phase] / self.seconds[phase]
+            if self.tokens[phase] and seconds[phase]:
+                fields[f"{phase}_per_token_ms"] = 1000 * seconds[phase] / self.tokens[phase]
+                fields[f"{phase}_per_second"] = self.tokens[phase] / seconds[phase]
         return fields

@@ -7,6 +7,7 @@ from hybrid.errors import HybridError
 from hybrid.kernels.arithmetic import CACHE_TYPES, MAX_CONTEXT
 
 DEFAULT_CONTEXT, DEFAULT_BATCH, MAX_BATCH, MAX_SLOTS = 4096, 512, 1 << 20, 256
+DEFAULT_DRAFT = 15  # with the token before them, as many widths of a pass as the CPU keeps recordings of
 
 
 def check_count(name: str, value: object, least: int, most: int) -> None:

@@ -3,17 +3,26 @@
 import base64
 import hashlib
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from hybrid.formats.gguf_file import ModelFile
 from hybrid.model.description import Description
 from hybrid.offline.records import read_record, write_record
 from hybrid.storage import cache_root
 from solver import Placement, Solution
 
 VERSION = 1
+
+
+class DraftShare(NamedTuple):
+    """A draft model, and what it takes of the budget."""
+
+    file: ModelFile
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -26,11 +35,14 @@ class Conditions:
     cache_type_v: str
     slots: int
     dense: bool
-    draft: str | None = None  # the content hash of a draft model that shares the budget
+    # The content hash of a draft model. Only its bytes bear on the solution, so a plan serves others of that size.
+    draft: str | None = field(default=None, compare=False)
+    draft_bytes: int = 0
 
     @staticmethod
-    def of(model: Description, budget_bytes: int, device: str) -> "Conditions":
-        return Conditions(budget_bytes, device, **asdict(model.options))
+    def of(model: Description, budget_bytes: int, device: str, draft: DraftShare | None = None) -> "Conditions":
+        name, size = (draft.file.content_hash(), draft.nbytes) if draft else (None, 0)
+        return Conditions(budget_bytes, device, **asdict(model.options), draft=name, draft_bytes=size)
 
 
 @dataclass(frozen=True)
@@ -93,7 +105,7 @@ def load_plan(path: Path, model: Description) -> Plan:
             trunks.append(_truth(stored["hot_trunk"]))
             units.append(np.flatnonzero(bits[: layer.ffn.weights.units]))
         conditions = Conditions(**record["conditions"])
-        if type(conditions.budget_bytes) is not int or conditions.budget_bytes < 0:
+        if any(type(size) is not int or size < 0 for size in (conditions.budget_bytes, conditions.draft_bytes)):
             raise ValueError("no budget")
         placement = Placement(tuple(trunks), tuple(units), _truth(record["hot_output"]))
         figures = (

@@ -8,6 +8,7 @@ from hybrid.model.description import Description
 from hybrid.offline import account
 from hybrid.offline.plan import Conditions, Plan
 from hybrid.offline.profile import frequencies_for
+from hybrid.sizes import format_size
 from solver import Placement
 
 
@@ -24,8 +25,20 @@ def layer_placement(model: Description, gpu_layers: int) -> Placement:
     return Placement(trunks, units, gpu_layers > 0)
 
 
+def budget_left(budget_bytes: int, draft_bytes: int, device: str) -> int:
+    """For a model whose draft model is placed first."""
+    needed = draft_bytes + (account.CUDA_CONTEXT_BYTES if device == "cuda" else 0)
+    if draft_bytes and needed > budget_bytes:
+        raise HybridError(
+            f"The draft model needs {format_size(needed)}, and the budget is {format_size(budget_bytes)}. "
+            "Offload fewer of its layers with -ngld, or raise the budget."
+        )
+    return budget_bytes - draft_bytes
+
+
 def solve_plan(model: Description, conditions: Conditions, threads: int | None) -> Plan:
-    budget, frequencies = conditions.budget_bytes, account.dense_frequencies(model)
+    budget = budget_left(conditions.budget_bytes, conditions.draft_bytes, conditions.device)
+    frequencies = account.dense_frequencies(model)
     problem = account.problem(model, frequencies, budget, conditions.device)
     everything = solver.planned_bytes(problem, layer_placement(model, len(model.layers) + 1))
     if problem.reserve_bytes < budget < everything:  # otherwise no profile could change the answer
