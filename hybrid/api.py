@@ -124,6 +124,13 @@ def session_of(model: Model) -> Session:
     return model._session
 
 
+def forget(model: Model) -> None:
+    """Empty the KV cache, and the draft model's, so that a measurement reads its prompt again."""
+    model._session.forget()
+    if model._speculation and model._speculation.session:
+        model._speculation.session.forget()
+
+
 def new_drafter(model: Model, slot: int = 0) -> Drafter | None:
     """For one sequence, if the model was loaded to speculate."""
     return model._speculation.drafter(slot) if model._speculation else None
