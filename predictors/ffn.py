@@ -15,11 +15,20 @@ from predictors.selectors import Floats
 
 CHUNK_ROWS = 1024  # bounds every [tokens, neurons] float32 temporary
 
+_CLAMP_LIMIT, _CLAMPED_SLOPE = 7.0, 1.702
+
+
+def _clamped_silu(values: Tensor) -> Tensor:
+    clamped = values.clamp(max=_CLAMP_LIMIT)
+    return clamped * torch.sigmoid(_CLAMPED_SLOPE * clamped)
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "relu2": lambda values: functional.relu(values).square(),
     "drelu": functional.relu,  # on the gate and on up, as in Bamboo
     "silu": functional.silu,
+    "clamped_silu": _clamped_silu,  # gpt-oss's, which also clamps up and adds 1 to it
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
@@ -43,8 +52,8 @@ class FFN:
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
             raise PredictorError(f"Unknown activation {self.activation!r}. Use one of {', '.join(ACTIVATIONS)}.")
-        if self.gate is None and (self.activation == "drelu" or self.gate_bias is not None):
-            raise PredictorError("drelu and gate_bias need a gate matrix. Pass `gate`.")
+        if self.gate is None and (self.activation in ("drelu", "clamped_silu") or self.gate_bias is not None):
+            raise PredictorError("drelu, clamped_silu and gate_bias need a gate matrix. Pass `gate`.")
         if self.up.ndim != 2 or not self.up.size:
             raise PredictorError(f"up has the shape {self.up.shape}. Pass it as [neurons, width].")
         for name in ("up", "down", "gate", "up_bias", "gate_bias"):
@@ -82,6 +91,8 @@ class Weights:
         up = functional.linear(x, self.up, self.up_bias)
         if self.gate is None:
             return up.new_ones(()).expand_as(up), act(up)
+        if self.activation == "clamped_silu":
+            up = up.clamp(-_CLAMP_LIMIT, _CLAMP_LIMIT) + 1
         return act(functional.linear(x, self.gate, self.gate_bias)), act(up) if self.activation == "drelu" else up
 
     def fires(self, contributions: Tensor) -> Tensor:

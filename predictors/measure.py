@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from predictors.ffn import FFN, Layer, PredictorError, Routing, checked_layer, chunks, tensor
-from predictors.selectors import Floats, LowRank, OperatingPoint, Thresholds
+from predictors.selectors import Effect, Floats, LowRank, OperatingPoint, Thresholds
 
 _SKETCH_WIDTH = 256
 
@@ -17,6 +17,36 @@ def evaluate(
     ffn: FFN | Sequence[FFN], selector: LowRank | Thresholds, inputs: Floats, routing: Routing | None = None
 ) -> OperatingPoint:
     """Measure a selector exactly on every row of `inputs`, [tokens, width]."""
+    layer = _checked(ffn, selector, inputs, routing)
+    return measure(layer, [selector], np.arange(len(inputs)), sketch=False)[0]
+
+
+def effect(
+    ffn: FFN | Sequence[FFN], selector: LowRank | Thresholds, inputs: Floats, routing: Routing | None = None
+) -> Effect:
+    """What a selector does to the output for each row of `inputs`, so that a caller can follow it downstream."""
+    layer = _checked(ffn, selector, inputs, routing)
+    energies = tensor(np.zeros((len(layer.experts), layer.neuron_shape[-1])))
+    changes, output_energy = [], 0.0
+    for chunk in chunks(np.arange(len(inputs))):
+        output, change = energies.new_zeros(2, len(chunk), inputs.shape[1])
+        for expert_id, positions, x, router_weights in layer.routed(chunk):
+            expert = layer.experts[expert_id]
+            gate, up = expert.factors(x)
+            gate = gate * router_weights
+            hidden = gate * up
+            ((_, keep),) = _masks([selector], expert_id, x, gate.abs(), hidden.abs())
+            output.index_add_(0, positions, hidden @ expert.down)
+            change.index_add_(0, positions, (hidden * ~keep) @ expert.down, alpha=-1)
+            energies[expert_id] += hidden.square().sum(dim=0) / len(inputs)
+        changes.append(change.cpu().numpy())
+        output_energy += float(output.double().square().sum()) / len(inputs)
+    return Effect(np.concatenate(changes), output_energy, energies.cpu().numpy().reshape(layer.neuron_shape))
+
+
+def _checked(
+    ffn: FFN | Sequence[FFN], selector: LowRank | Thresholds, inputs: Floats, routing: Routing | None
+) -> Layer:
     layer = checked_layer(ffn, inputs, routing)
     if isinstance(selector, LowRank):
         rank = len(selector.first)
@@ -26,7 +56,7 @@ def evaluate(
         fits = selector.gate_threshold.shape == selector.threshold.shape == layer.neuron_shape
     if not fits:
         raise PredictorError("The selector's shapes do not match this FFN. Pass the FFN that it was trained for.")
-    return measure(layer, [selector], np.arange(len(inputs)), sketch=False)[0]
+    return layer
 
 
 def measure(

@@ -39,3 +39,12 @@ class OperatingPoint:
     recall: float  # the share of firing neurons that were kept
     error: float  # norm of the change in the FFN's output, over the output's norm
     squared_error: float  # squared norm of that change, in the mean over tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Effect:
+    """What a selector did to some rows. An energy is a square, in the mean over those rows."""
+
+    change: Floats  # [tokens, width]: the output with the selector, less that without
+    output_energy: float  # of the norm of the output without it
+    hidden_energies: Floats  # [neurons] or [experts, neurons]

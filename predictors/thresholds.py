@@ -17,7 +17,7 @@ from predictors.measure import measure
 from predictors.selectors import Floats, OperatingPoint, Thresholds
 
 _SHARES = tuple((up, up * down) for up in (1.0, 0.9, 0.8, 0.7, 0.55, 0.4) for down in (1.0, 0.85, 0.7, 0.6, 0.5, 0.35))
-_FIT_ROWS = 2048
+_FIT_ROWS = 1024
 _HELD_OUT_ROWS = 512
 _CALIBRATION_PAIRS = 100_000
 _PRIOR_ROWS = 32

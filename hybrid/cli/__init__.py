@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from hybrid.cli import bench, files, perplexity, placement, run
+from hybrid.cli import bench, files, inspection, perplexity, placement, run, train
 from hybrid.cli.console import clean_stops, prepare_streams, write
 from hybrid.cli.options import with_groups
 from hybrid.cli.parsing import Command
@@ -26,7 +26,16 @@ app = typer.Typer(
 app.command(cls=RunCommand, epilog="The flags of PowerInfer's `main` work too: see docs/powerinfer.md.")(
     with_groups(run.run)
 )
-for command in (placement.split, placement.profile, perplexity.perplexity, bench.bench, files.quantize, files.tokenize):
+for command in (
+    placement.split,
+    placement.profile,
+    train.train,
+    perplexity.perplexity,
+    bench.bench,
+    inspection.inspect,
+    files.quantize,
+    files.tokenize,
+):
     app.command(cls=Command)(with_groups(command))
 
 

@@ -87,6 +87,8 @@ def weight_bytes_per_token(model: Description, frequencies: Frequencies) -> floa
         fill = weights.experts * weights.neurons / (weights.units * weights.unit_neurons)  # the last unit may be short
         total += sum(linear.weight.nbytes for linear in layer.trunk_matrices)
         total += float((unit_read_bytes(weights) * frequency.sum(axis=1)).sum()) * fill
+        thresholds = (weights.gate_thresholds, weights.hidden_thresholds)
+        total += sum(t.nbytes for t in thresholds if t is not None) * float(frequency[0].mean())
     return total
 
 

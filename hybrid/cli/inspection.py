@@ -1,0 +1,87 @@
+"""`hybrid inspect`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from hybrid.cli.options import AsJson, ModelFlags, ModelName, Threads, check_output, print_json, thread_count
+from hybrid.cli.placement import print_plan
+from hybrid.cli.tables import print_table
+from hybrid.errors import HybridError
+from hybrid.report import log
+from hybrid.sizes import format_size
+
+_PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def inspect(
+    model_name: ModelName = None,
+    plan_file: Annotated[
+        Path | None, Option("--plan", help="A plan written by `hybrid split -o`.", readable=False)
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE.png", help="Draw the firing, the placement, and speed against budget.", readable=False),
+    ] = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model, its selectors and their price, its profile and its plan."""
+    from hybrid.offline.overview import overview
+    from hybrid.offline.plan import load_plan, stored_plan
+    from hybrid.offline.profile import frequencies_for, stored_profile
+    from hybrid.offline.train.price import read_price
+
+    if plot and plot.suffix.lower() not in _PICTURE_SUFFIXES:
+        raise HybridError(f"{plot}: the name of a picture must end in one of {', '.join(_PICTURE_SUFFIXES)}.")
+    model = ModelFlags(model_name, threads).describe()
+    check_output(plot, model, plan_file)
+    plan = load_plan(plan_file, model) if plan_file else stored_plan(model)
+    if plot:
+        from hybrid.offline.plot import draw
+
+        draw(plot, model, frequencies_for(model, thread_count(threads)), plan)
+        log.info("Drew %s.", plot)
+    facts = overview(model, stored_profile(model), plan)
+    if as_json:
+        return print_json(facts)
+    _print_model(facts)
+    if price := read_price(model.file):
+        print("", *price.lines(), sep="\n")
+    print()
+    _print_layers(facts)
+    print()
+    if plan:
+        print_plan(model, plan)
+    else:
+        print("There is no plan. `hybrid split` makes one.")
+
+
+def _print_model(facts: dict[str, Any]) -> None:
+    experts = f"{facts['experts']} experts ({facts['experts_used']} used) of " if facts["experts"] else ""
+    print(facts["path"])
+    print(
+        f"{facts['architecture']}: {facts['parameters']:,} parameters in {len(facts['layers'])} layers of width "
+        f"{facts['width']}, with {experts}{facts['layers'][0]['neurons']} neurons ({facts['activation']})"
+    )
+    print(f"Vocabulary: {facts['vocabulary']} tokens. Trained on {facts['trained_context']} positions.")
+    types = ", ".join(f"{name} {format_size(size)}" for name, size in facts["bytes_by_type"].items())
+    print(f"Weights: {format_size(facts['bytes'])} ({types})")
+    if facts["bytes_per_token"] is not None and not facts["training"]:
+        print(f"Read per token: {format_size(facts['bytes_per_token'])}")
+
+
+def _print_layers(facts: dict[str, Any]) -> None:
+    columns = {"layer": "layer", "selector": "selector", "rank": "rank", "down_type": "down type", "unit": "placed by"}
+    columns |= {"active_share": "active", "never_fired": "never fired", "hottest_quarter_share": "hottest quarter"}
+    shown = [key for key in columns if any(layer.get(key) is not None for layer in facts["layers"])]
+
+    def cell(value: object) -> object:
+        return "" if value is None else f"{value:.1%}" if isinstance(value, float) else value
+
+    print_table([columns[key] for key in shown], ([cell(layer[key]) for key in shown] for layer in facts["layers"]))
+    if facts["profile"]:
+        print(f"\nThe firing was counted on {facts['profile']}.")
+    elif facts["bytes_per_token"] is None:
+        print("\nThere is no profile. `hybrid profile` makes one.")
