@@ -1,6 +1,5 @@
 """Training from start to finish."""
 
-import os
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from hybrid.offline.train.survey import survey
 from hybrid.offline.train.workspace import Workspace, digest, open_workspace
 from hybrid.report import log
 from hybrid.sizes import format_size
+from hybrid.storage import check_replaceable
 
 _THRESHOLD_TOKENS, _PREDICTOR_TOKENS = 2048, 16384
 _WORTHWHILE_SAVING = 0.1
@@ -170,10 +170,7 @@ def _advise(price: Price, chosen: list[Candidate], sources: Sources) -> None:
 
 def _check_writable(output: Path) -> None:
     """Before the work, not after it."""
-    if os.path.isdir(output):
-        raise HybridError(f"{output}: this is a folder. Name a file to write.")
-    if os.path.exists(output) and not os.path.isfile(output):
-        raise HybridError(f"{output}: this is a device or a pipe. Name a file to write.")
+    check_replaceable(output)
     try:
         tempfile.TemporaryFile(dir=output.parent).close()
     except OSError as error:

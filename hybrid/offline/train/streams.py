@@ -4,7 +4,7 @@ Only one layer's weights are in memory at a time, and the bits are those that `h
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,11 +52,11 @@ class LoneLayer(Layer):
             home.begin(self._where)
             x[:] = home.download(self.run(home.upload(x), tokens))
 
-    def feed_forward(self, x: Array, selection: Selection, positions: Array) -> Array:
+    def feed_forward(self, x: Array, selection: Selection, *rest: Any, **named: Any) -> Array:
         if self._seen is not None:
             experts, weights = (None if a is None else self.home.download(a) for a in selection[:2])
             self._seen.append(FfnInputs(self.home.download(x), experts, weights))
-        output = super().feed_forward(x, selection, positions)
+        output = super().feed_forward(x, selection, *rest, **named)
         if self._disturbance is not None:
             self.home.add(output, self.home.upload(self._disturbance))
         return output
