@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from predictors import FFN, PredictorError, Routing, Thresholds, evaluate, fit_thresholds, train_low_rank
+from predictors import FFN, PredictorError, Routing, Thresholds, effect, evaluate, fit_thresholds, train_low_rank
 
 WIDTH, NEURONS = 96, 192
 
@@ -201,3 +201,25 @@ def test_bad_input_is_named(call, message):
 def test_the_package_imports_nothing_of_the_runtime():
     code = "import sys, predictors; assert 'hybrid' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_effect_on_clamped_experts_equals_a_plain_loop():
+    rng = np.random.default_rng(0)
+    matrices = rng.standard_normal((3, 3, 40, 32), np.float32)
+    experts = [FFN(gate=gate, up=up, down=down, activation="clamped_silu") for gate, up, down in matrices]
+    x, ids = rng.standard_normal((50, 32), np.float32), rng.permuted(np.tile(np.arange(3), (50, 1)), axis=1)[:, :2]
+    routing = Routing(ids, rng.random((50, 2), np.float32))
+    selector = Thresholds(np.zeros((3, 40), np.float32), np.full((3, 40), 2, np.float32))
+    output, change, energies = np.zeros((50, 32)), np.zeros((50, 32)), np.zeros((3, 40))
+    for (token, rank), expert in np.ndenumerate(ids):
+        gate, up, down = matrices[expert]
+        opened = np.minimum(gate @ x[token], 7)
+        hidden = opened / (1 + np.exp(-1.702 * opened)) * (np.clip(up @ x[token], -7, 7) + 1)
+        hidden *= routing.weights[token, rank]
+        output[token] += hidden @ down
+        change[token] -= (hidden * (abs(hidden) < 2)) @ down
+        energies[expert] += hidden**2 / 50
+    result = effect(experts, selector, x, routing)
+    np.testing.assert_allclose(result.change, change, atol=1e-3)
+    np.testing.assert_allclose(result.hidden_energies, energies, rtol=1e-3, atol=1e-6)
+    assert result.output_energy == pytest.approx((output**2).sum() / 50, rel=1e-4)

@@ -70,7 +70,7 @@ def _draw_skew(axes: Axes, model: Description, frequencies: account.Frequencies)
     for index, (layer, frequency) in enumerate(zip(model.layers, frequencies, strict=True)):
         firings = np.cumsum([0, *np.sort(frequency[layer.ffn.deciding_matrix])[::-1]])
         curve = np.interp(shares, np.linspace(0, 1, len(firings)), firings / (firings[-1] or 1))
-        axes.plot(shares, curve, color=colours.cmap(colours.norm(index)), linewidth=1)
+        axes.plot(shares, curve, color=colours.to_rgba(np.array([index]))[0], linewidth=1)
     axes.plot([0, 1], [0, 1], "k:", label="no skew")
     axes.set(title="How skewed the firing is", xlabel="Neurons, hottest first", ylabel="Their share of the firings")
     axes.set(xlim=(0, 1), ylim=(0, 1))
