@@ -25,7 +25,7 @@ from hybrid.kernels.interface import out_of_range
 
 # Byte offsets in the control block. Words that different threads write have a cache line each.
 _TICKET, _DONE, _INSIDE, _FAILED, _OPEN = range(0, 640, 128)
-_STEPS, _CALLS, _FIRST_STEP, _END, _CLOCKS = range(520, 560, 8)
+_STEPS, _CALLS, _FIRST_STEP, _END, _CLOCKS, _STOP = range(520, 568, 8)
 _NO_FAILURE = 1 << 62
 _SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 200, 10_000
 _STEP_BYTES = 48
@@ -123,7 +123,7 @@ def work(helper: int, scratch: int, a: _PoolArgs) -> int:
     if not helper:
         _add(a.control + _OPEN, 1)  # an odd count is an open run
     joined = spins = 0
-    while spins < _SPINS_BEFORE_SLEEP:
+    while spins < _SPINS_BEFORE_SLEEP and not (helper and _read(a.control + _STOP)):
         run = _read(a.control + _OPEN)
         if run % 2 == 0 or run == joined:
             spins = _spin(spins, a)
@@ -228,6 +228,7 @@ class _Helpers:
     def stop(self) -> None:
         if self.process == os.getpid():
             self._stopping = True
+            self.control[_STOP // 8] = 1  # on a busy machine, a helper's spins would take a minute to run out
             self.wake()
             for thread in self._threads:
                 if thread is not threading.current_thread():
