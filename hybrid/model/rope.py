@@ -82,7 +82,8 @@ def read_rope(fields: Fields, size: int, context: int, truncates: bool) -> Rope:
         low, high = max(low, 0), min(high, size - 1)
         slowed = np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
         speeds = speeds * (1 - slowed + slowed / factor)
-        magnitude *= fields.factor("rope.scaling.yarn_attn_factor", 1 + 0.1 * _log(max(factor, 1)))
+        # Like llama.cpp, we leave yarn_attn_factor unread: in some files it is the magnitude, in others a multiplier.
+        magnitude *= 1 + 0.1 * _log(max(factor, 1))
     elif kind not in ("none", "longrope"):
         raise fields.error(f"RoPE scaling of type {kind!r:.60} is not supported.")
     return Rope(tuple(speeds), magnitude)

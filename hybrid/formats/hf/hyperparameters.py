@@ -104,10 +104,13 @@ def _yarn(rope: Settings) -> dict[str, Any]:
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
         raise rope.unsupported("YaRN with mscale and mscale_all_dim")
     trained = rope.size("original_max_position_embeddings", rope.size("max_position_embeddings"))
+    # In transformers attention_factor replaces YaRN's own magnitude. GGUF's attn_factor multiplies it.
+    magnitude = rope.get("attention_factor", float, None)
+    usual = 1 + 0.1 * float(_DECIMAL.ln(Decimal(max(rope.positive("factor"), 1))))
     return {
         "rope.scaling.original_context_length": trained,
         "rope.scaling.yarn_truncate": rope.get("truncate", bool, None),
-        "rope.scaling.yarn_attn_factor": rope.get("attention_factor", float, None),
+        "rope.scaling.attn_factor": None if magnitude is None else magnitude / usual,
         "rope.scaling.yarn_beta_fast": rope.get("beta_fast", float, None),
         "rope.scaling.yarn_beta_slow": rope.get("beta_slow", float, None),
     }

@@ -1,0 +1,21 @@
+"""Keys and tensors that llama.cpp's converters have written, past and present."""
+
+import math
+
+import pytest
+
+from hybrid.formats.gguf_file import open_model_file
+from hybrid.model.description import describe
+from hybrid.model.options import Options
+from tests.tiny import tiny_arrays, write_arrays
+
+
+def described(folder, metadata, arrays):
+    return describe(open_model_file(write_arrays(folder / "model.gguf", metadata, arrays)), Options())
+
+
+@pytest.mark.parametrize(("key", "applied"), [("yarn_attn_factor", 1), ("attn_factor", 0.875)])
+def test_yarn_has_the_magnitude_that_llama_cpp_gives_it(tmp_path, key, applied):
+    metadata, arrays = tiny_arrays("dense", neurons=32, layers=1)
+    metadata |= {f"llama.rope.scaling.{k}": v for k, v in {"type": "yarn", "factor": 4.0, key: 0.875}.items()}
+    assert described(tmp_path, metadata, arrays).ropes[0].magnitude == pytest.approx(applied * (1 + math.log(4) / 10))
