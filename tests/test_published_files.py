@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from hybrid import HybridError
 from hybrid.formats.gguf_file import open_model_file
 from hybrid.model.description import describe
 from hybrid.model.options import Options
@@ -19,3 +20,14 @@ def test_yarn_has_the_magnitude_that_llama_cpp_gives_it(tmp_path, key, applied):
     metadata, arrays = tiny_arrays("dense", neurons=32, layers=1)
     metadata |= {f"llama.rope.scaling.{k}": v for k, v in {"type": "yarn", "factor": 4.0, key: 0.875}.items()}
     assert described(tmp_path, metadata, arrays).ropes[0].magnitude == pytest.approx(applied * (1 + math.log(4) / 10))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"llama.attention.causal": False}, "looks both ways"), ({"prism.hadamard.version": 1}, "stored rotated")],
+)
+def test_keys_that_change_the_mathematics_are_refused(tmp_path, changes, message):
+    metadata, arrays = tiny_arrays("dense", neurons=32, layers=1)
+    described(tmp_path, metadata | {"llama.attention.causal": True}, arrays)
+    with pytest.raises(HybridError, match=rf"model\.gguf: .*{message}"):
+        described(tmp_path, metadata | changes, arrays)

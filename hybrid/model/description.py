@@ -75,10 +75,7 @@ def describe(file: ModelFile, options: Options) -> Description:
         raise fields.error("it holds a vocabulary and no weights. Only `hybrid tokenize` can use it.")
     if (version := file.get(SELECTORS_KEY, int, SELECTORS_VERSION)) != SELECTORS_VERSION:
         raise fields.error(f"its selectors are of version {version}, from a later Hybrid. Upgrade Hybrid.")
-    if fields.get("final_logit_softcapping", float, 0.0):
-        raise fields.error("models that soft-cap their logits are not supported.")
-    if name.startswith("granite") and not fields.get("rope.scaling.finetuned", bool, True):  # Granite's switch for RoPE
-        raise fields.error("Granite models without RoPE are not supported.")
+    _refuse_variants(fields)
     width = fields.size("embedding_length", most=spec.MAX_WIDTH)
     embedding = fields.tensor("token_embd.weight", -1, width)
     positions = fields.tensor("position_embd.weight", -1, width) if architecture.rope == "none" else None
@@ -115,6 +112,19 @@ def describe(file: ModelFile, options: Options) -> Description:
         if linear.weight.width > spec.MAX_WIDTH and not any(linear is down for down in downs):
             raise fields.error(f"the tensor {linear.weight.name} is wider than the limit of {spec.MAX_WIDTH}.")
     return description
+
+
+def _refuse_variants(fields: Fields) -> None:
+    """Keys that change a model's mathematics and none of its tensors, so that it would run and be wrong."""
+    if fields.get("final_logit_softcapping", float, 0.0):
+        raise fields.error("models that soft-cap their logits are not supported.")
+    # This key is Granite's switch for RoPE.
+    if fields.architecture.startswith("granite") and not fields.get("rope.scaling.finetuned", bool, True):
+        raise fields.error("Granite models without RoPE are not supported.")
+    if not fields.get("attention.causal", bool, True):
+        raise fields.error("its attention looks both ways, as an embedding model's does. Use a model that writes text.")
+    if "prism.hadamard.version" in fields.file.metadata:
+        raise fields.error("its weights are stored rotated (prism.hadamard), which is not supported. Use another file.")
 
 
 def _attention_shape(fields: Fields, options: Options, context: int, width: int, layers: int) -> AttentionShape:

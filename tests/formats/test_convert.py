@@ -156,6 +156,12 @@ def test_llama3_frequencies_equal_transformers_in_both_spellings(tmp_path):
     assert convert(folder).content_hash() == model.content_hash()
 
 
+def test_a_model_that_is_not_causal_is_refused(folder):
+    edit(folder / "config.json", is_causal=False)
+    with pytest.raises(HybridError, match="is_causal is False"):
+        convert(folder)
+
+
 def test_yarn_attention_factor_becomes_the_key_that_llama_cpp_reads(folder):
     rope = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "attention_factor": 1.3}
     edit(folder / "config.json", drop=["rope_parameters"], rope_scaling=rope)

@@ -46,6 +46,7 @@ _GRANITE_KEYS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
+_CAUSAL = {"is_causal": True, "use_bidirectional_attention": False}  # assumed of every family
 _SILU = {"hidden_act": "silu"}
 _QWEN = _SILU | {"use_sliding_window": False}
 
@@ -122,11 +123,7 @@ FAMILIES = {
             "rope_local_base_freq": 1e4,
             "tie_word_embeddings": True,
         },
-        assumes={
-            "hidden_activation": "gelu_pytorch_tanh",
-            "attn_logit_softcapping": None,
-            "use_bidirectional_attention": False,
-        },
+        assumes={"hidden_activation": "gelu_pytorch_tanh", "attn_logit_softcapping": None},
         window_period=6,
         norms_add_one=True,
     ),
@@ -193,7 +190,7 @@ def find_family(config: Settings) -> tuple[Family, Settings]:
     method = config.section("quantization_config").get("quant_method", str, None)
     if method and not (method == "mxfp4" and family.interleaved_experts):
         raise HybridError(f"{config.path}: Hybrid cannot read weights quantised by {method}. Use the 16-bit original.")
-    for key, assumed in family.assumes.items():
+    for key, assumed in (_CAUSAL | dict(family.assumes)).items():
         if config.values.get(key) not in (None, assumed):
             raise config.unsupported(f"{model_type} models whose {key} is {config.values[key]!r:.60}")
     return family, config
