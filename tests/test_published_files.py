@@ -31,3 +31,12 @@ def test_keys_that_change_the_mathematics_are_refused(tmp_path, changes, message
     described(tmp_path, metadata | {"llama.attention.causal": True}, arrays)
     with pytest.raises(HybridError, match=rf"model\.gguf: .*{message}"):
         described(tmp_path, metadata | changes, arrays)
+
+
+def test_a_mixtral_with_a_tensor_for_each_expert_is_called_old_not_incomplete(tmp_path):
+    metadata, arrays = tiny_arrays("experts", layers=1, experts=2)
+    for name in ("gate", "up", "down"):
+        stack = arrays.pop(f"blk.0.ffn_{name}_exps.weight")
+        arrays |= {f"blk.0.ffn_{name}.{expert}.weight": matrix for expert, matrix in enumerate(stack)}
+    with pytest.raises(HybridError, match=r"a tensor for each expert.*newer file"):
+        described(tmp_path, metadata, arrays)

@@ -66,6 +66,8 @@ class FfnDescription:
 def describe_ffn(fields: Fields, architecture: Architecture, block: str, width: int, dense: bool) -> FfnDescription:
     experts = fields.size("expert_count", 0, least=0, most=4096)
     stack, suffix = ((experts,), "_exps") if experts else ((), "")
+    if fields.has(f"{block}.ffn_up.0.weight"):
+        raise fields.error("it has a tensor for each expert, as Mixtral files had until April 2024. Use a newer file.")
     up = fields.linear(f"{block}.ffn_up{suffix}", *stack, -1, width)
     neurons, gate = up.weight.shape[-2], None
     if architecture.gated and (experts or fields.has(f"{block}.ffn_gate.weight") or fields.architecture != "phi3"):
