@@ -13,7 +13,8 @@ from hybrid.formats.hf.folder import OLD_TOKENIZER_FILES, SETTINGS_FILES, read_s
 from hybrid.report import log
 
 _PREFERRED_TYPES = ("Q8_0", "Q4_K_M", "Q4_0")
-_COMPANION = re.compile(r"mmproj|imatrix", re.IGNORECASE)  # GGUF files that are not language models
+# GGUF files that are not language models. A name with both "imatrix" and a type is a model quantised with one.
+_COMPANION = re.compile(r"mmproj|^(?!.*(?<![a-z0-9])i?q\d_).*imatrix", re.IGNORECASE)
 _ACTIVATION_COUNTS = re.compile(r"activation/activation_\d+\.pt")
 
 

@@ -129,6 +129,12 @@ def test_what_cannot_be_converted_is_refused_before_its_weights_are_fetched(hub)
     assert hub.fetched == {"config.json"}
 
 
+@pytest.mark.parametrize("name", ["m-imatrix-Q4_K_M.gguf", "m.IQ4_XS.imatrix.gguf", "imatrix/m-q5_k_m.gguf"])
+def test_a_model_with_imatrix_in_its_name_is_no_importance_matrix(hub, name):
+    hub.files = dict.fromkeys(["imatrix.gguf", "m-F16.imatrix.gguf", "mmproj-Q8_0.gguf", name], b"")
+    assert locate("a/b") == hub.snapshot / name
+
+
 SHARDS = [f"Q6_K/m-Q6_K-0000{number}-of-00002.gguf" for number in (1, 2)]
 GGUFS = ["mmproj-F16.gguf", "m-BF16.gguf", "m-F16.gguf", "m[1].q4_k_m.gguf", "m-Q8_0.gguf", "m-Q6_K_L.gguf", *SHARDS]
 
