@@ -95,7 +95,8 @@ def _token_id(file: ModelFile, role: str, size: int, default: int | None = None)
     token = file.get(key, int, None)
     if token is None:
         return default if default is not None and default < size else None
-    if token in (-1, 2**32 - 1):  # how some converters write "none"
+    # -1 is how some converters write "none". A stray id in a lesser role is no reason to refuse a model.
+    if token in (-1, 2**32 - 1) or (role in _END_ROLES and not 0 <= token < size):
         log.warning("%s: %s names no token, so it is ignored.", file.path, key)
         return None
     if not 0 <= token < size:

@@ -103,6 +103,11 @@ def test_end_tokens_are_found_by_key_and_by_name(load):
     assert tokenizer.piece(tokenizer.size - 2) == b""
 
 
+def test_an_end_of_turn_id_past_the_vocabulary_is_ignored_as_in_llama_cpp(load, caplog):
+    assert load(sentencepiece_keys(eot_token_id=32010)).end_ids == {2}
+    assert "eot_token_id names no token" in caplog.text
+
+
 def test_harmony_end_marker_does_not_end_the_reply(load):
     tokenizer = load(byte_pair_keys([("<|end|>", 3), ("<|return|>", 3), ("<|call|>", 3)]))
     assert tokenizer.end_ids == {0, tokenizer.size - 2, tokenizer.size - 1}
