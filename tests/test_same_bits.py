@@ -128,6 +128,15 @@ def test_interleaved_and_concurrent_generations(path, kind):
         assert list(pool.map(lambda prompt: digest(generate(model, prompt)), [PROMPT, other] * 4)) == expected * 4
 
 
+@pytest.mark.parametrize("settings", [{}, REFERENCE | {"draft_gpu_layers": -1}], ids=["cpu", "reference"])
+def test_drafts(models, path, kind, settings):
+    """More, with samplers and every way for a text to end, is in cli/test_speculation.py."""
+    for draft in (path, models["experts" if kind == "dense" else "dense"]):
+        generation = generate(hybrid.load(path, draft_model=draft, **settings))
+        assert digest(generation) == PINNED[kind] and generation.timings["draft_n"] > 0
+    assert logits_hash(path, lookup=True) == PINNED[kind]
+
+
 def test_four_sequences_in_one_batch(path):
     prompts, alone = [PROMPT, PROMPT[:9], PROMPT[::-1], PROMPT], hybrid.load(path)
     transformer = load_transformer(describe(open_model_file(path), Options(slots=4)), 3)

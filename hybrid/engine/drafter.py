@@ -11,10 +11,13 @@ from hybrid.engine.pacing import Costs, Record
 from hybrid.engine.sampling import Sampler
 from hybrid.engine.session import Session
 from hybrid.engine.timings import working_seconds
+from hybrid.kernels.interface import Floats
 
 _MARGIN = 1.04  # a smaller gain is within the error of the estimates
-_PROBE_SHARE = 0.02  # of the time goes to trying a draft model that has not been paying
+_WARINESS = 0.04  # is added to the margin for each plain pass that the draft model has lost
+_PROBE_SHARE = 0.025  # of the time goes to trying a draft model that has not been paying
 _SHORT_BACKLOG = 64  # tokens; a draft model that is no further behind is always tried once
+_HINDSIGHT = 8  # tokens
 _USUAL_REPLY = 192  # tokens
 _NEVER = -1e30  # the logit of a token that the draft model lacks
 
@@ -34,7 +37,7 @@ class Drafter:
         self._sent = self._drawn = 0
         self._tried = False
         self._credit = 0.0  # seconds that probes may spend
-        self._plain = self._spent = 0.0  # the seconds of a plain pass, and of the last proposal beyond that
+        self._plain = self._spent = 0.0  # the seconds of a plain pass, and of the draft model in the last proposal
 
     def propose(self, history: list[int], sampler: Sampler, room: int, visible: list[int] | None = None) -> list[int]:
         """Up to `room` tokens. `visible` is what the context holds, if that is not all of the history."""
@@ -51,7 +54,6 @@ class Drafter:
         if self._session and (drafted := self._draft(self._session, history, visible, sampler, room, passes, speed)):
             record, count = self._model_record, drafted
         self._sent = count
-        self._spent += passes[count] - passes[0]
         return [token for token, _ in self._guesses.get(record, [])[:count]]
 
     def accept(self, drawn: list[int], seconds: float | None = None) -> None:
@@ -66,8 +68,9 @@ class Drafter:
         self._drawn += len(drawn)
         self._credit += _PROBE_SHARE * len(drawn) * self._plain
         if self._model_record in self._guesses:  # a probe that pays for itself is soon followed by another
-            saved = (len(drawn) - 1) * self._plain - self._spent
-            self._credit = min(self._credit + saved, 2 * self._plain)
+            passes = self._costs.passes()
+            saved = len(drawn) * passes[0] - passes[min(self._sent, len(passes) - 1)] - self._spent
+            self._credit = min(max(self._credit + saved, -6 * self._plain), 2 * self._plain)
         self._guesses = {}
 
     def _draft(
@@ -96,7 +99,8 @@ class Drafter:
         speed = max(_speeds([record.rate] * (len(passes) - 1), with_steps))
         # Reading a long prompt has to be paid for by the rest of the reply.
         to_come = min(room, max(_USUAL_REPLY, self._drawn))
-        pays = speed > _MARGIN * rival and to_come * (1 / rival - 1 / speed) > catching_up
+        margin = _MARGIN + _WARINESS * max(-self._credit / plain, 0)
+        pays = speed > margin * rival and to_come * (1 / rival - 1 / speed) > catching_up
         first = not self._tried and backlog <= _SHORT_BACKLOG
         if not pays and (rival > 1 / plain or not (first or self._credit >= step + catching_up)):
             return 0
@@ -107,8 +111,13 @@ class Drafter:
         # A choice is worth the tokens that it should bring, less those that its seconds would bring at `speed`.
         worths, alive, expected = [-speed * plain], 1.0, 0.0
         while True:
-            start = working_seconds()
-            guesses.append(self._guess(session, history + chain, visible + chain, sampler))
+            # Tokens that were drawn while the draft model rested show how it would have done.
+            start, missed = working_seconds(), 0 if chain or backlog <= 2 else min(backlog - 1, self._drawn, _HINDSIGHT)
+            rows, _ = session.logits(visible + chain, 1 + missed, slot=self._slot)
+            for at, row in enumerate(rows[:-1], len(history) - missed):
+                token, odds = self._guess(row, history[:at], sampler)
+                record.note(odds, token == history[at])
+            guesses.append(self._guess(rows[-1], history + chain, sampler))
             self._costs.note_draft(1 if chain else backlog, working_seconds() - start)
             self._spent += step
             chain.append(guesses[-1][0])
@@ -122,9 +131,9 @@ class Drafter:
             if max(further, default=-math.inf) <= max(worths):
                 return max(worths.index(max(worths)), first)
 
-    def _guess(self, session: Session, history: list[int], visible: list[int], sampler: Sampler) -> tuple[int, float]:
-        """A token and its log-odds. The sampler uses the same random number here as it will for the real token."""
-        logits = session.logits(visible, slot=self._slot)[0][0, : self._vocabulary]
+    def _guess(self, logits: Floats, history: list[int], sampler: Sampler) -> tuple[int, float]:
+        """A token and its log-odds. The sampler uses the same random number here as it does for the real token."""
+        logits = logits[: self._vocabulary]
         if len(logits) < self._vocabulary:
             logits = np.pad(logits, (0, self._vocabulary - len(logits)), constant_values=_NEVER)
         token = sampler.sample(logits, history)

@@ -4,11 +4,15 @@ import math
 from collections import deque
 from statistics import median_low
 
+import numpy as np
+
 from hybrid.model.description import Description
 from hybrid.offline import account
 
 _SAMPLES = 7
-_STALE_AFTER = 192  # passes; a width that was timed in a busy moment gets another chance
+# A width that was timed in a busy moment gets another chance after so many passes, and sooner if it was timed once.
+_STALE_AFTER, _DOUBTED_AFTER = 192, 32
+_LEAST_WIDENING = 1.01  # no token is free, however the timings fell
 _FREE_WIDTH = 6  # up to here a dense pass waits for memory, not for arithmetic
 _RECORDING = 0.1  # what the first pass of a width costs besides, in plain passes
 _BATCHED = 0.12  # what a token costs in a long batch, in passes of its own
@@ -30,8 +34,7 @@ class Costs:
         self._now += 1
         if self._is_stale(drafted):
             self._passes[drafted].clear()
-        if self._timed_at[drafted] or not drafted:  # the first pass of a width is slow, since it is recorded
-            self._passes[drafted].append(max(seconds, 1e-9))
+        self._passes[drafted].append(max(seconds, 1e-9) / (1 if self._timed_at[drafted] else 1 + _RECORDING))
         self._timed_at[drafted] = self._now
 
     def note_draft(self, tokens: int, seconds: float) -> None:
@@ -50,21 +53,26 @@ class Costs:
         return self._is_stale(0) or not self._passes[0]
 
     def passes(self) -> list[float]:
-        """For 0, 1, 2... drafted tokens. A width that has not been timed follows from the narrower ones."""
-        costs = [median_low(list(self._passes[0]) or [1.0])]
-        for drafted in range(1, len(self._passes)):
-            step = max(self._widening[drafted] * costs[0], (costs[-1] - costs[0]) / max(drafted - 1, 1))
-            samples = [] if self._is_stale(drafted) else list(self._passes[drafted])
-            costs.append((costs[-1] + step + len(samples) * median_low(samples or [0])) / (1 + len(samples)))
+        """For 0, 1, 2... drafted tokens, up to about twice as many as have been timed."""
+        plain = median_low(list(self._passes[0]) or [1.0])
+        known = {0: plain}
+        for drafted, samples in enumerate(self._passes):
+            age = self._now - self._timed_at[drafted]
+            if drafted and samples and age <= (_STALE_AFTER if len(samples) > 1 else _DOUBTED_AFTER):
+                known[drafted] = median_low(samples)
+        widest = max(known)
+        costs = np.interp(range(widest + 1), list(known), list(known.values())).tolist()
+        slope = (costs[-1] - plain) / max(widest, 1)
+        for widening in self._widening[widest + 1 : 2 * widest + 4]:
+            costs.append(costs[-1] + max(widening * plain, slope))
         for drafted in reversed(range(len(costs) - 1)):  # a narrower pass that seems slower is noise
-            costs[drafted] = min(costs[drafted : drafted + 2])
-        unseen = [drafted > 0 and not timed for drafted, timed in enumerate(self._timed_at)]
-        return [cost + _RECORDING * costs[0] * new for cost, new in zip(costs, unseen, strict=True)]
+            costs[drafted] = min(costs[drafted], costs[drafted + 1] / _LEAST_WIDENING)
+        return [cost + _RECORDING * costs[0] * (not self._timed_at[drafted]) for drafted, cost in enumerate(costs)]
 
     def draft_step(self, plain: float) -> float:
-        """One guess of the draft model. Its first two passes are recordings."""
+        """One guess of the draft model. The first is slow, since it is recorded."""
         steps = list(self._steps)
-        return median_low(steps) if len(steps) > 2 else min([self._draft_share * plain, *steps])
+        return median_low(steps) if len(steps) > 1 else min([self._draft_share * plain, *steps])
 
     def draft_read(self, plain: float) -> float:
         """Each token that the draft model has to catch up on."""
@@ -78,9 +86,9 @@ def _bytes_read(model: Description) -> float:
 class Record:
     """How one source of guesses has fared in one text. Recent guesses count most."""
 
-    def __init__(self, rate: float = 0.5, bias: float = 0.0) -> None:
+    def __init__(self, rate: float = 0.5) -> None:
         self.rate = rate  # the chance of a guess that is not made yet
-        self._bias, self._count = bias, 0
+        self._bias, self._count = 0.0, 0
 
     def chance(self, log_odds: float) -> float:
         """That a guess is right if those before it are, given the odds that its source claims."""
