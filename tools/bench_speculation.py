@@ -42,6 +42,8 @@ def race(models: dict[str, hybrid.Model], work: str, tokens: int, seed: int) -> 
             list(itertools.islice(run, _TURN))
     if any(run.tokens != runs["plain"].tokens for run in runs.values()):
         sys.exit(f"Speculation changed the text of {work}.")
+    if not runs["plain"].tokens:
+        sys.exit(f"The model wrote nothing for {work}, so there is no rate.")
     return {name: run.timings for name, run in runs.items()}
 
 

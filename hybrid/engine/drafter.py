@@ -84,11 +84,8 @@ class Drafter:
         rival: float,
     ) -> int:
         """How many of the draft model's guesses to send. It runs if it should beat `rival` tokens a second."""
-        record, plain, passes = (
-            self._model_record,
-            passes[0],
-            passes[: max(session.model.context - len(visible), 0) + 1],
-        )
+        record, plain = self._model_record, passes[0]
+        passes = passes[: max(session.model.context - len(visible), 0) + 1]
         if len(passes) == 1:
             return 0
         if session.model.vocabulary < self._vocabulary:

@@ -54,7 +54,7 @@ def _plan_fields(model: Description, plan: Plan) -> dict[str, Any]:
     solution = plan.solution
     return {
         **asdict(plan.conditions),
-        "planned_bytes": solution.planned_bytes,
+        "planned_bytes": solution.planned_bytes + plan.conditions.draft_bytes,
         **neuron_counts(model, solution.placement),
         "hot_neurons_by_layer": hot_neurons(model, solution.placement),
         "hot_activation_share": plan.hot_activation_share,
