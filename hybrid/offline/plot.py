@@ -110,10 +110,8 @@ def _draw_speed(
     if budget <= 2 * problems[-1].budget_bytes:
         axes.plot(budget / unit, 1 / shown.predicted_seconds, "k*", markersize=14, label="the placement shown")
     hardware = problems[0].hardware
-    rates = (
-        f"{hardware.cpu_bytes_per_second / 1e9:g} GB/s on the CPU, {hardware.gpu_bytes_per_second / 1e9:g} on the GPU"
-    )
-    axes.set(title=f"Predicted speed at {rates}", xlabel=f"VRAM budget ({name})", ylabel="Tokens per second")
+    rates = f"CPU {hardware.cpu_bytes_per_second / 1e9:g}, GPU {hardware.gpu_bytes_per_second / 1e9:g} GB/s"
+    axes.set(title=f"Predicted speed ({rates})", xlabel=f"VRAM budget ({name})", ylabel="Tokens per second")
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
     axes.legend(loc="upper left")
