@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import hybrid
 from hybrid import HybridError
 from hybrid.kernels.interface import AttentionShape, Norm, Selection
 from tests.kernels.cases import BEST, assert_same_bits, backends, every_isa, normal, random_linear
 from tests.kernels.test_ffn import random_ffn, share
+from tests.tiny import tiny_arrays, write_arrays
 
 WIDTH = 96
 
@@ -72,3 +74,18 @@ def test_both_back_ends_refuse_the_same_inputs(by_neuron, activation):
 
     found, expected = (list(outcomes(backend)) for backend in backends(BEST))
     assert found == expected and expected[0] and not expected[-1]
+
+
+def test_one_expert_with_large_weights_does_not_limit_the_others(tmp_path):
+    metadata, arrays = tiny_arrays("experts", layers=1)
+    up, down = arrays["blk.0.ffn_up_exps.weight"], arrays["blk.0.ffn_down_exps.weight"]
+    up[1:] *= 2**6
+    up[0], down[0] = up[0] / 2**6, down[0] * 2**13
+    path, tokens = write_arrays(tmp_path / "model.gguf", metadata, arrays), [1, 5, 6, 7, 8, 9]
+    assert_same_bits(
+        hybrid.load(path).logits(tokens), hybrid.load(path, hot_device="cpu", gpu_layers=-1).logits(tokens)
+    )
+
+    down[1:] *= 2**13
+    with pytest.raises(HybridError, match="out of range"):
+        hybrid.load(write_arrays(tmp_path / "over.gguf", metadata, arrays)).logits(tokens)

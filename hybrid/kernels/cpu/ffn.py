@@ -101,7 +101,7 @@ class TiledPart(Part):
         arguments = ActivateArgs(hidden.rows, _rows(up[0] if up else None), routes, 0, 0, NO_ROWS)
         for stage in ("gate", "up") if up else ("only",):
             queue.call(activate, (self.weights.activation, stage), arguments, hidden.count)
-        codes = round_input(queue, hidden, self._down.packed, self._down, self.weights.unit_neurons)
+        codes = round_input(queue, hidden, self._down.packed, self._down, self.weights.unit_neurons, routes.expert_of)
         return multiply(queue, self._down, codes, routes, x.count, share=True)
 
     def reads(self) -> Ids:

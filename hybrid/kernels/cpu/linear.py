@@ -25,7 +25,7 @@ class Matrix:
     packed: Packed
     tiled: Tiled
     rows: int
-    top_exponent: int
+    input_limits: int  # int32 [experts]: in a down matrix, the largest exponent of an input whose share still fits
     role: str  # as a profile names it
     keeps: tuple[object, ...]
 
@@ -43,7 +43,8 @@ def load_matrix(packer: Packer, linear: Linear, row_ids: Ids, down: bool = False
     bias = None if down or linear.bias is None else padded(linear.bias.ravel()[row_ids], packed.bounds.shape[1])
     shape = (len(row_ids), len(packed.data) // len(row_ids), packer.panel_rows, packed.data.shape[1])
     tiled = Tiled(address(packed.data), address(sizes), address(bias), *shape)
-    return Matrix(packed, tiled, row_ids.shape[1], int(sizes[: packed.bounds.size].max()), role(linear), (sizes, bias))
+    limits = padded(spec.MAX_SHARE_EXPONENT - sizes[: packed.bounds.size].reshape(len(row_ids), -1).max(axis=1))
+    return Matrix(packed, tiled, row_ids.shape[1], address(limits), role(linear), (sizes, bias, limits))
 
 
 def direct_routes(queue: Queue, tokens: int) -> Routes:
@@ -57,16 +58,14 @@ def _rounded(queue: Queue, rows: int, blocks: int, unit_blocks: int, record_byte
     return Rounded(address(queue.arena.take(rows * stride)), stride, blocks, unit_blocks, blocks * record_bytes)
 
 
-def round_input(queue: Queue, x: Buffer, packed: Packed, down: Matrix | None = None, unit: int = 0) -> Rounded:
-    """For a down matrix, each `unit` of neurons gets an exponent of its own."""
+def round_input(
+    queue: Queue, x: Buffer, packed: Packed, down: Matrix | None = None, unit: int = 0, expert_of: int = 0
+) -> Rounded:
+    """For a down matrix, each `unit` of neurons gets an exponent of its own, within the limit of the row's expert."""
     kind, blocks = packed.kind, ceil_div(x.width, BLOCK)
     out = _rounded(queue, x.count, blocks, ceil_div(unit, BLOCK) or blocks, 4 * record_words(kind))
     zero = 0 if centres_bytes(queue.isa, kind.largest_code) else kind.zero
-    limits = (
-        (spec.MIN_DOWN_INPUT_EXPONENT, spec.MAX_SHARE_EXPONENT - down.top_exponent)
-        if down
-        else (spec.MIN_EXPONENT, 127)
-    )
+    limits = (spec.MIN_DOWN_INPUT_EXPONENT, down.input_limits, expert_of) if down else (spec.MIN_EXPONENT, 0, 0)
     queue.call(round_row, (kind.wide, kind.groups, kind.has_minimum), RoundArgs(x.rows, out, zero, *limits), x.count)
     return out
 
