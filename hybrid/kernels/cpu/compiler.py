@@ -35,7 +35,6 @@ def _pointer_to(element: Any) -> Callable[[int], Any]:
 
 
 int32s, int64s, float32s = _pointer_to(types.int32), _pointer_to(types.int64), _pointer_to(types.float32)
-uint8s = _pointer_to(types.uint8)
 
 
 def encode(arguments: Iterable[Any]) -> list[int]:
