@@ -12,7 +12,9 @@ import pytest
 
 import hybrid
 from hybrid.engine.devices import free_memory
-from hybrid.kernels.cpu.isa import default_threads
+from hybrid.kernels.cpu import compiler
+from hybrid.kernels.cpu.clocks import read_clock
+from hybrid.kernels.cpu.isa import best_isa, default_threads
 from tests.conftest import ROOT
 from tests.kernels.cases import EVERYTHING
 from tests.same_bits import command_arguments, digest, generate
@@ -111,6 +113,15 @@ def test_a_read_only_install_with_no_home(tmp_path):
     done = subprocess.run(command, env=environment, cwd=install, capture_output=True, text=True, check=False)
     assert PINNED["dense"] in done.stdout, done.stderr
     assert "compiled anew at every start" in done.stderr and sorted(install.rglob("*")) == files
+
+
+def test_a_damaged_kernel_in_the_cache_is_compiled_again(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(compiler, "kernel_folder", lambda: tmp_path)
+    for damaged, size in (("none", 0), ("nbc", 0), ("nbi", 40)):
+        for path in tmp_path.glob(f"*/*.{damaged}"):
+            os.truncate(path, size)
+        assert compiler.Kernel(read_clock._function).run(best_isa(), (), (0,))
+    assert caplog.text.count("is damaged, so it is compiled again") == 2
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="it compiles every kernel again; set HYBRID_TEST_ALL=1")

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import pickle
 import re
 import time
 from collections.abc import Callable, Iterable
@@ -130,12 +131,20 @@ class Kernel:
         entry = FunctionType(_entry.__code__, scope)
         entry.__qualname__ = name = f"{self.name}_{variant}"  # a cache file of its own
         folder, own_setting = kernel_folder(), numba.config.CACHE_DIR
-        if not Kernel._announced and not (folder and any(folder.glob(f"*/*.{name}-*"))):
+        kept = list(folder.glob(f"*/*.{name}-*.nb[ic]")) if folder else []
+        if not Kernel._announced and not kept:
             Kernel._announced = True
             log.info("Compiling kernels for this CPU. They are kept for later runs.")
         numba.config.CACHE_DIR = str(folder)
+        build = numba.cfunc("int64(int64, int64, int64)", cache=folder is not None, error_model="numpy")
         try:
-            return numba.cfunc("int64(int64, int64, int64)", cache=folder is not None, error_model="numpy")(entry)
+            try:
+                return build(entry)
+            except (EOFError, pickle.UnpicklingError):  # Numba does not sync its files, so a crash can cut them short
+                log.warning("%s: the compiled kernel %s is damaged, so it is compiled again.", folder, name)
+                for path in kept:
+                    path.unlink(missing_ok=True)
+                return build(entry)
         except OSError as error:
             raise HybridError(f"{folder}: cannot keep compiled kernels here: {error.strerror}.") from error
         finally:
