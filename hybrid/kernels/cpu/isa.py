@@ -73,7 +73,11 @@ def cgroup_folders(controller: str, root: Path = Path("/")) -> list[Path]:
 
 def default_threads(root: Path = Path("/")) -> int:
     """One thread for each physical core that this process may use, within its cgroup quota."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    if not hasattr(os, "sched_getaffinity"):
+        import psutil
+
+        return min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, MAX_THREADS)
+    cpus = os.sched_getaffinity(0)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     threads = len({read_setting(root / topology.format(cpu)) or cpu for cpu in cpus})
     for folder in cgroup_folders("cpu", root):

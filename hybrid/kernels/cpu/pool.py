@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from hybrid.errors import HybridError
 from hybrid.kernels.arithmetic import ceil_div
 from hybrid.kernels.cpu.compiler import Kernel, encode, inline, int64s
 from hybrid.kernels.cpu.isa import Isa
@@ -209,9 +210,17 @@ class _Helpers:
         self._arguments = np.array(_PoolArgs(address(self.control), _give_way()), np.int64)
         self._stopping = False
         self._alarms = [threading.Lock() for _ in range(threads - 1)]
-        self._threads = [threading.Thread(target=self._help, args=(i,), daemon=True) for i in range(1, threads)]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        for index in range(1, threads):
+            thread = threading.Thread(target=self._help, args=(index,), daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                self.stop()
+                raise HybridError(
+                    f"The system allows {index} threads, not {threads}. Ask for fewer with -t."
+                ) from error
+            self._threads.append(thread)
 
     def work(self, thread: int) -> None:
         self._work(thread, address(self.scratch_starts) + 8 * thread, address(self._arguments))
@@ -251,8 +260,8 @@ class Pool:
             weakref.finalize(self, self._helpers.stop)
         helpers = self._helpers
         if helpers.scratch.shape[1] < scratch_bytes:
-            helpers.scratch = aligned((self.threads, (scratch_bytes // 4096 + 2) * 4096))
-            helpers.scratch_starts[:] = [address(row) for row in helpers.scratch]
+            larger = aligned((self.threads, (scratch_bytes // 4096 + 2) * 4096))
+            helpers.scratch, helpers.scratch_starts[:] = larger, [address(row) for row in larger]
         return helpers
 
     def run(self, program: Program, steps_at_once: int = 1 << 30) -> None:
