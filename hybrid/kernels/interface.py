@@ -54,6 +54,7 @@ class FfnWeights:
     score_threshold: float = 0.0  # a predictor keeps the neurons that score at least this
     gate_thresholds: Floats | None = None
     hidden_thresholds: Floats | None = None
+    never_scored: bool = False  # a promise that no predictor will skip rows of the first matrix
 
     @property
     def matrices(self) -> list[Linear]:

@@ -103,7 +103,9 @@ def describe_ffn(fields: Fields, architecture: Architecture, block: str, width: 
         experts or 1,
         neuron_major,
         fields.file.get("powerinfer.sparse_threshold", float, 0.0) if fields.file.powerinfer else 0.0,
-        *([None, None] if dense else thresholds),
+        None if dense else thresholds[0],
+        None if dense else thresholds[1],
+        never_scored=dense or predictor is None,
     )
     router = _router(fields, block, experts, width) if experts else None
     return FfnDescription(weights, None if experts else bias, router, None if dense else predictor)

@@ -119,12 +119,19 @@ class NeuronPart(Part):
         self._present = np.arange(self._pitch) < counts[:, None]
         self._keeps: list[NDArray[Any]] = []
         self._neuron_ids = self._spread(unit_ids.astype(np.int32), fill=-1)
-        self._matrices = [self._load(packer, linear) for linear in weights.matrices]
+        # A matrix that every token reads whole is faster in tiles.
+        ids = self._keeps[-1][:, : self._width].astype(np.int64)
+        self._tiled = load_matrix(packer, weights.matrices[0], ids) if weights.never_scored else None
+        self._matrices = {
+            index: self._load(packer, linear)
+            for index, linear in enumerate(weights.matrices)
+            if index or not self._tiled
+        }
         self._thresholds = [
             0 if t is None else self._spread(t.ravel()[unit_ids])
             for t in (weights.gate_thresholds, weights.hidden_thresholds)
         ]
-        self._counts = aligned((len(self._matrices), *self._present.shape), np.int64)
+        self._counts = aligned((len(weights.matrices), *self._present.shape), np.int64)
 
     def _spread(self, values: NDArray[Any], fill: int = 0) -> int:
         """The address of a value per neuron, laid out as [experts, pitch]."""
@@ -146,24 +153,22 @@ class NeuronPart(Part):
         )
 
     def _share(self, queue: Queue, x: Buffer, routes: Routes, selection: Selection) -> Buffer:
-        rounded = round_inputs(queue, x, [packed for packed, _ in self._matrices[:-1]], row_major=True)
-        wanted, positions = queue.buffer(x.count * routes.used, self._width), _rows(selection.positions)
-        arguments = WantArgs(
-            wanted.rows,
-            routes,
-            self._neuron_ids,
-            self._pitch,
-            _rows(selection.scores),
-            positions,
-            float(self.weights.score_threshold),
-        )
-        queue.call(want_neurons, (), arguments, wanted.count)
+        by_rows = [index for index in self._matrices if self.weights.matrices[index] is not self.weights.down]
+        inputs = round_inputs(queue, x, [self._matrices[index][0] for index in by_rows], row_major=True)
+        rounded, positions = dict(zip(by_rows, inputs, strict=True)), _rows(selection.positions)
 
         def step(stage: str, up: Buffer | None, thresholds: int) -> None:
             arguments = ActivateArgs(hidden.rows, _rows(up), routes, thresholds, self._pitch, positions)
             queue.call(activate, (self.weights.activation, stage), arguments, hidden.count)
 
-        hidden = self._dot(queue, 0, rounded[0], routes, wanted)
+        if self._tiled:
+            hidden = multiply(queue, self._tiled, round_input(queue, x, self._tiled.packed), routes, x.count)
+        else:
+            wanted, threshold = queue.buffer(x.count * routes.used, self._width), float(self.weights.score_threshold)
+            scores = _rows(selection.scores)
+            arguments = WantArgs(wanted.rows, routes, self._neuron_ids, self._pitch, scores, positions, threshold)
+            queue.call(want_neurons, (), arguments, wanted.count)
+            hidden = self._dot(queue, 0, rounded[0], routes, wanted)
         if self.weights.gate:
             step("gate", None, self._thresholds[0])
             step("up", self._dot(queue, 1, rounded[1], routes, hidden), self._thresholds[1])
@@ -215,13 +220,14 @@ class NeuronPart(Part):
         return out
 
     def _add(self, queue: Queue, routes: Routes, hidden: Buffer, tokens: int) -> Buffer:
-        packed, matrix = self._matrices[-1]
+        last = len(self.weights.matrices) - 1
+        packed, matrix = self._matrices[last]
         slices = queue.threads // np.gcd(queue.threads, tokens).item() if tokens < 2 * queue.threads else 1
         out = queue.buffer(tokens * slices, self.weights.width, np.int64)
         longest_run = min(LONGEST_RUN, (1 << 31 - spec.COEFFICIENT_BITS) // spec.PEAK_CODE[packed.type])
         scratch_bytes = add_scratch_bytes(matrix.cells * packed.lanes * BLOCK, routes.used * self._width)
         arguments = AddArgs(matrix, routes, hidden.rows, out.rows, slices, packed.lanes, longest_run)
-        self._launch(queue, rows_add, -1, arguments, out.count, hidden, scratch_bytes)
+        self._launch(queue, rows_add, last, arguments, out.count, hidden, scratch_bytes)
         if slices == 1:
             return out
         share = queue.buffer(tokens, out.width, np.int64)
@@ -229,4 +235,6 @@ class NeuronPart(Part):
         return share
 
     def reads(self) -> Ids:
+        if self._tiled:
+            self._counts[0] = self.calls[:, None]
         return self._counts[:, self._present]

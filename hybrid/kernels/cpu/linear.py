@@ -37,10 +37,12 @@ def role(linear: Linear) -> str:
 
 
 def load_matrix(packer: Packer, linear: Linear, row_ids: Ids, down: bool = False, blocks: Ids | None = None) -> Matrix:
-    """`row_ids` is [experts, rows]. A down matrix's bias is left to the caller."""
+    """`row_ids` is [experts, rows], with -1 for a row of zeros. A down matrix's bias is left to the caller."""
     packed = packer.tiled(linear, row_ids, blocks)
     sizes = padded(exponents(packed.bounds, spec.MIN_DOWN_ROW_EXPONENT if down else spec.MIN_EXPONENT).ravel())
-    bias = None if down or linear.bias is None else padded(linear.bias.ravel()[row_ids], packed.bounds.shape[1])
+    bias = None
+    if linear.bias is not None and not down:
+        bias = padded(linear.bias.ravel()[row_ids] * (row_ids >= 0), packed.bounds.shape[1])
     shape = (len(row_ids), len(packed.data) // len(row_ids), packer.panel_rows, packed.data.shape[1])
     tiled = Tiled(address(packed.data), address(sizes), address(bias), *shape)
     limits = padded(spec.MAX_SHARE_EXPONENT - sizes[: packed.bounds.size].reshape(len(row_ids), -1).max(axis=1))
