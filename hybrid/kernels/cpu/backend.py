@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -78,6 +79,10 @@ class CpuBackend:
         # The caller may queue more work on those that it still holds, and drop them before that work runs.
         self._queue.program.keeps += self._lasting_buffers
         return array.array.copy()
+
+    def detach(self) -> Callable[[], None] | None:
+        """The work queued so far, if any, to be run now and any number of times later."""
+        return partial(self._queue.pool.run, self._queue.detach()) if self._queue.program.labels else None
 
     def begin(self, where: str) -> None:
         self._queue.where = where
