@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,12 @@ SHARED = ROOT.parent / "shared"
 
 # Tests work on tiny arrays, where torch's threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Triton decides on import whether its own functions are interpreted, and transformers imports it before tests/gpu can.
+if find_spec("triton") and not os.environ.get("HYBRID_TEST_GPU"):
+    with pytest.MonkeyPatch.context() as _patch:
+        _patch.setenv("TRITON_INTERPRET", "1")
+        import_module("triton")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,157 @@
+"""The Triton back end. Operations only queue launches: none waits for the device, or allocates on it."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hybrid.kernels.arithmetic import ceil_div
+from hybrid.kernels.cpu.backend import CpuBackend
+from hybrid.kernels.cuda import rowwise
+from hybrid.kernels.cuda.cache import KvCache
+from hybrid.kernels.cuda.device import Device
+from hybrid.kernels.cuda.ffn import Part, Streamed, down_bounds, find_routes, new_counts, read_counts
+from hybrid.kernels.cuda.linear import Matrix, Routes, load_matrix, multiply, round_inputs
+from hybrid.kernels.cuda.link import RecordingLink
+from hybrid.kernels.cuda.queue import NO_FAULT, Queue, power_above, spans
+from hybrid.kernels.cuda.room import Room
+from hybrid.kernels.interface import AttentionShape, FfnWeights, Floats, Ids, Linear, Norm, Selection, out_of_range
+
+
+class TritonBackend:
+    """See `Backend` for what each method means. It allocates `room.nbytes + weight_bytes`, once."""
+
+    def __init__(self, device: Device, room: Room, weight_bytes: int) -> None:
+        self.queue = Queue(device, room, weight_bytes)
+        self._link: RecordingLink | None = None
+
+    def link_to(self, cold: CpuBackend) -> RecordingLink:
+        self._link = RecordingLink(self.queue, cold)
+        return self._link
+
+    def _optional(self, array: Floats | None) -> Tensor | None:
+        return None if array is None else self.upload(array)
+
+    def load_linear(self, linear: Linear) -> Matrix:
+        return load_matrix(self.queue, self.queue.weights, linear, np.arange(linear.weight.rows))
+
+    def load_norm(self, norm: Norm) -> tuple[Norm, Tensor, Tensor | None]:
+        return norm, self.upload(norm.weight), self._optional(norm.bias)
+
+    def load_ffn(self, weights: FfnWeights, unit_ids: Ids) -> Part:
+        queue = self.queue
+        bounds = down_bounds(queue, weights) if len(unit_ids) < weights.units else None
+        return Part(queue, queue.weights, weights, unit_ids, new_counts(queue, len(unit_ids)), bounds)
+
+    def stream_ffn(self, weights: FfnWeights, resident: Part | None, pieces: list[Ids]) -> Streamed:
+        """An FFN whose other units pass through the window, a piece at a time, whenever it runs."""
+        counts = new_counts(self.queue, sum(map(len, pieces))).split([len(piece) for piece in pieces])
+        return Streamed(weights, resident, list(zip(pieces, counts, strict=True)), down_bounds(self.queue, weights))
+
+    def new_cache(self, shape: AttentionShape, sinks: Floats | None) -> KvCache:
+        return KvCache(self.queue, shape, self._optional(sinks))
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """It stays for good, among the weights. A pass gets its inputs from `link`."""
+        return self.queue.store(self.queue.weights, array)
+
+    def download(self, array: Tensor) -> NDArray[Any]:
+        if (label := self.queue.get(self.queue.fault)[0]) != NO_FAULT:
+            error = out_of_range(*self.queue.labels[label])
+            self.discard()
+            raise error
+        return self.queue.get(array)
+
+    def begin(self, where: str) -> None:
+        self.queue.where, self.queue.layer.used = where, 0
+
+    def discard(self) -> None:
+        self.queue.reset()
+
+    def replay(self, key: Hashable, run: Callable[..., Tensor], inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        link = self._link = self._link or RecordingLink(self.queue, None)
+        return link.run(key, lambda: (self, run(*link.inputs(self))), inputs)
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self.queue.lasting.take(len(rows), x.shape[1], dtype=x.dtype)
+        source, target = x.view(torch.int32), out.view(torch.int32)
+        self.queue.launch(rowwise.take, spans(target.numel()), source, rows, target, target.numel(), target.shape[1])
+        return out
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> None:
+        self.queue.launch(rowwise.add, spans(x.numel()), x, y, x.numel(), y.numel(), float(scale))
+
+    def norm(self, x: Tensor, norm: tuple[Norm, Tensor, Tensor | None]) -> Tensor:
+        (source, weight, bias), out = norm, self.queue.layer.take(*x.shape)
+        count, tile = x.numel() // len(weight), power_above(len(weight))
+        rows = max(2048 // tile, 1)
+        self.queue.launch(
+            rowwise.norm,
+            (ceil_div(count, rows),),
+            *(x, out, count, weight, bias, float(source.epsilon), *self.queue.checking()),
+            CENTRE=source.centre,
+            SIZE=len(weight),
+            ROWS=rows,
+            TILE=tile,
+            num_warps=min(max(tile // 512, 4), 16),
+        )
+        return out
+
+    def relu(self, x: Tensor) -> None:
+        self.queue.launch(rowwise.rectify, spans(x.numel()), x, x.numel())
+
+    def project(self, x: Tensor, *linears: Matrix) -> list[Tensor]:
+        queue, routes = self.queue, Routes(len(x))
+        results = [queue.layer.take(len(x), matrix.rows) for matrix in linears]
+        with queue.layer.borrowed():
+            rounded = round_inputs(queue, x, list(linears), routes)
+            for matrix, codes, out in zip(linears, rounded, results, strict=True):
+                multiply(queue, matrix, codes, routes, out)
+        return results
+
+    def rope(self, x: Tensor, turns: Tensor, head_size: int, split_halves: bool) -> None:
+        count, pairs = x.numel() // head_size, turns.shape[1] // 2
+        arguments = (x, turns, count, x.shape[1] // head_size)
+        self.queue.launch(
+            rowwise.rope, spans(count * pairs), *arguments, SIZE=head_size, PAIRS=pairs, HALVES=split_halves
+        )
+
+    def hadamard(self, x: Tensor, size: int) -> None:
+        bits = size.bit_length() - 1
+        self.queue.launch(rowwise.hadamard, spans(x.numel()), x, x.numel(), 1 / math.sqrt(size), BITS=bits)
+
+    def attend(self, cache: KvCache, q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:
+        return cache.attend(self.queue, q, k, v, places)
+
+    def route(self, logits: Tensor, used: int, sigmoid: bool) -> tuple[Tensor, Tensor]:
+        queue, (tokens, count) = self.queue, logits.shape
+        experts, weights = queue.layer.take(tokens, used, dtype=torch.int32), queue.layer.take(tokens, used)
+        tile = power_above(count)
+        rows = max(128 // tile, 1)  # one warp, since each choice is a reduction
+        arguments = (logits, tokens, count, used, experts, weights, *queue.checking("a router's logit"))
+        queue.launch(
+            rowwise.route, (ceil_div(tokens, rows),), *arguments, SIGMOID=sigmoid, ROWS=rows, TILE=tile, num_warps=1
+        )
+        return experts, weights
+
+    def ffn(self, part: Part | Streamed, x: Tensor, selection: Selection) -> Tensor:
+        queue, share = self.queue, self.queue.layer.take(*x.shape, dtype=torch.int64)
+        queue.fill(share, 0)
+        with queue.layer.borrowed():
+            part.add_to(queue, share, x, find_routes(queue, part.weights, len(x), selection), selection)
+        return share
+
+    def total(self, shares: Sequence[Tensor]) -> Tensor:
+        assert len(shares) <= 2, "there are two devices"
+        out, second = self.queue.layer.take(*shares[0].shape), shares[1] if len(shares) > 1 else None
+        self.queue.launch(rowwise.total, spans(out.numel()), shares[0], second, out, out.numel())
+        return out
+
+    def reads(self, part: Part | Streamed) -> Ids:
+        """Of a streamed FFN, those of the streamed units alone."""
+        counts = [part.counts] if isinstance(part, Part) else [mine for _, mine in part.pieces]
+        return np.concatenate([read_counts(part.weights, self.queue.get(mine)) for mine in counts], axis=1)

@@ -1,0 +1,111 @@
+"""A layer's KV cache on the device, and the launches of attention."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybrid.kernels.arithmetic import BLOCK, CACHE_TYPES, CacheType, ceil_div, round_up
+from hybrid.kernels.cuda import attention
+from hybrid.kernels.cuda.queue import Arena, Queue, power_above
+from hybrid.kernels.interface import AttentionShape
+
+_HIGH_BITS = {5: torch.uint8, 6: torch.int16, 8: torch.int32}  # what holds eight values' bits past the fourth
+_PROGRAMS = 256  # enough to fill a large GPU
+
+
+class _Heads(NamedTuple):
+    low: Tensor
+    high: Tensor | None
+    steps: Tensor | None
+    scales: Tensor
+
+
+def _new_heads(arena: Arena, rows: int, padded: int, kind: CacheType) -> _Heads:
+    if kind.bits == 16:
+        low, high = (arena.take(rows, padded, dtype=torch.int8) for _ in range(2))
+        return _Heads(low, high, None, arena.take(rows))
+    return _Heads(
+        arena.take(rows, padded // 8, dtype=torch.int32),
+        arena.take(rows, padded // 8, dtype=_HIGH_BITS[kind.bits]) if kind.bits > 4 else None,
+        arena.take(rows, padded // BLOCK, 1 + kind.has_start, dtype=torch.int16),
+        arena.take(rows),
+    )
+
+
+def _traits(name: str) -> dict[str, Any]:
+    kind = CACHE_TYPES[name]
+    return {"BITS": kind.bits, "HAS_START": kind.has_start, "LEVELS": bool(kind.levels)}
+
+
+class KvCache:
+    def __init__(self, queue: Queue, shape: AttentionShape, sinks: Tensor | None) -> None:
+        self.shape, self._sinks = shape, sinks
+        self._padded = round_up(shape.head_size, BLOCK)
+        self._sizes = {"PADDED": self._padded, "TILE": power_above(self._padded)}
+        self._rows = 2048 // self._sizes["TILE"]
+        self._keys, self._values = (
+            _new_heads(queue.weights, shape.slots * shape.kv_heads * shape.capacity, self._padded, CACHE_TYPES[name])
+            for name in (shape.key_type, shape.value_type)
+        )
+
+    def attend(self, queue: Queue, q: Tensor, k: Tensor, v: Tensor, places: Tensor) -> Tensor:
+        shape, out, step = self.shape, queue.layer.take(*q.shape), queue.room.attention_tokens
+        self._store(queue, k, places, self._keys, shape.key_type, "a key")
+        self._store(queue, v, places, self._values, shape.value_type, "a value")
+        with queue.layer.borrowed():
+            queries = _new_heads(queue.layer, len(q) * shape.heads, self._padded, CACHE_TYPES["f16"])
+            self._store(queue, q, None, queries, "f16", "a query")
+            for first in range(0, len(q), step):
+                with queue.layer.borrowed():
+                    self._attend(queue, queries, places, first, min(step, len(q) - first), out)
+        return out
+
+    def _store(self, queue: Queue, x: Tensor, places: Tensor | None, target: _Heads, name: str, what: str) -> None:
+        size = self.shape.head_size
+        count, heads = x.numel() // size, x.shape[1] // size
+        queue.launch(
+            attention.store_heads,
+            (ceil_div(count, self._rows),),
+            *(x, count, heads, places, self.shape.capacity, *target, *queue.checking(what)),
+            BY_LENGTH=target is not self._values,
+            SIZE=size,
+            ROWS=self._rows,
+            **_traits(name),
+            **self._sizes,
+        )
+
+    def _attend(self, queue: Queue, q: _Heads, places: Tensor, first: int, tokens: int, out: Tensor) -> None:
+        shape, take, sizes = self.shape, queue.layer.take, self._sizes
+        count, group, tiles = tokens * shape.heads, shape.heads // shape.kv_heads, shape.capacity // BLOCK
+        scores, exponents = take(count, shape.capacity), take(count, tiles, dtype=torch.int32)
+        units, totals, sums = take(count, dtype=torch.int32), take(count), take(count, self._padded, dtype=torch.int32)
+        where = (places, first, tokens, group, min(shape.window or shape.capacity, shape.capacity), tiles)
+
+        queries = 16 if tokens * group <= 16 or sizes["TILE"] > 128 else 32
+        grid = (ceil_div(tokens * group, queries), shape.kv_heads)
+        splits = min(ceil_div(_PROGRAMS, grid[0] * grid[1]), ceil_div(tiles, 4))  # few queries share the positions out
+        shared = {**sizes, "QUERIES": queries, "num_warps": 8 if queries * sizes["TILE"] > 2048 else 4, "num_stages": 2}
+        arguments = (q.low, q.high, q.scales, float(shape.scale), scores, *self._keys, *where)
+        positions = 64 if sizes["TILE"] <= 128 else 32
+        queue.launch(
+            attention.score, (*grid, splits), *arguments, POSITIONS=positions, **_traits(shape.key_type), **shared
+        )
+
+        across = min(power_above(tiles), 64)
+        rows = min(64 // across, 16)
+        queue.launch(
+            attention.soften,
+            (ceil_div(tokens * group, rows), shape.kv_heads),
+            *(scores, exponents, units, totals, sums, self._sinks, self._values.scales, *where),
+            QUERIES=rows,
+            TILES=across,
+            num_warps=8,
+            **sizes,
+        )
+        mixing = (scores, exponents, units, sums, *self._values[:3], *where)
+        queue.launch(attention.mix, (*grid, splits), *mixing, **_traits(shape.value_type), **shared)
+        ending = (sums, units, totals, out, first * shape.heads, count)
+        queue.launch(
+            attention.finish, (ceil_div(count, self._rows),), *ending, SIZE=shape.head_size, ROWS=self._rows, **sizes
+        )

@@ -1,0 +1,149 @@
+"""The only code that calls CUDA: memory, launches, copies, events and graphs."""
+
+import gc
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from hybrid.kernels.cuda.room import GpuMemoryError
+from hybrid.sizes import MAX_SIZE
+
+# Without the first, Triton fuses multiplies with adds. Without the second, some of its functions flush denormals.
+EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+_SPARE_BYTES = 64 << 20  # the driver allocates for each kernel and graph that it loads
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    settings: dict[str, Any]  # the kernel's constants, and Triton's own options
+
+
+class Copy(NamedTuple):
+    """Between pinned memory and the device, in the order of the launches."""
+
+    target: Tensor
+    source: Tensor
+
+
+Command = Launch | Copy
+
+
+class Event(Protocol):
+    def record(self) -> None:
+        """Mark the commands that have been given so far."""
+
+    def synchronize(self) -> None:
+        """Wait for the marked commands, if there are any."""
+
+
+class _Past:
+    def record(self) -> None:
+        """Commands have run by the time that they are given."""
+
+    def synchronize(self) -> None:
+        """So there is nothing to wait for."""
+
+
+class Device:
+    """Main memory and Triton's interpreter. Subclasses may run commands at any time before a wait for them."""
+
+    @property
+    def name(self) -> str:
+        return "Triton's interpreter"
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        return MAX_SIZE, MAX_SIZE
+
+    def memory(self, nbytes: int) -> Tensor:
+        return torch.zeros(nbytes, dtype=torch.uint8)
+
+    def pinned(self, nbytes: int) -> Tensor:
+        return torch.zeros(nbytes, dtype=torch.uint8)
+
+    def run(self, commands: Sequence[Command]) -> None:
+        for command in commands:
+            if isinstance(command, Copy):
+                command.target.copy_(command.source, non_blocking=True)
+            else:
+                command.kernel[command.grid](*command.arguments, **command.settings, **EXACT)
+
+    def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
+        """A quicker way to give these commands again. They must have run before. Capturing does not run them."""
+        return partial(self.run, commands)
+
+    def event(self) -> Event:
+        return _Past()
+
+
+class _CudaEvent:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._event, self._stream = torch.cuda.Event(), stream
+
+    def record(self) -> None:
+        self._event.record(self._stream)
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+
+class CudaDevice(Device):
+    """The first visible GPU. Everything runs in order on its default stream, whichever thread calls."""
+
+    def __init__(self, graphs: bool = True) -> None:
+        self._graphs, self._device = graphs, torch.device("cuda", 0)
+        self._stream = torch.cuda.default_stream(self._device)
+        self._capturing = torch.cuda.Stream(self._device)  # the default stream cannot be captured
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self._device)
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        gc.collect()  # a model that is no longer used may still hold its memory
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(0)
+
+    def memory(self, nbytes: int) -> Tensor:
+        free = self.free_and_total_bytes()[0]
+        if nbytes + _SPARE_BYTES > free:  # Windows would grant it, and page it over the bus
+            raise GpuMemoryError(free)
+        try:
+            with torch.cuda.device(0), torch.cuda.stream(self._stream):
+                return torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
+        except torch.cuda.OutOfMemoryError:
+            raise GpuMemoryError(free) from None
+
+    def pinned(self, nbytes: int) -> Tensor:
+        with torch.cuda.device(0):
+            return torch.zeros(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def run(self, commands: Sequence[Command]) -> None:
+        with torch.cuda.device(0), torch.cuda.stream(self._stream):
+            super().run(commands)
+
+    def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
+        if not self._graphs:
+            return super().capture(commands)
+        # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache, for each of many small graphs.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(0), torch.cuda.stream(self._capturing):
+            graph.capture_begin(capture_error_mode="relaxed")  # the garbage collector may free another graph meanwhile
+            try:
+                super().run(commands)
+            finally:
+                graph.capture_end()
+        return partial(self._replay, graph)
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        if torch.cuda.current_stream() == self._stream:  # as it nearly always is, and switching takes microseconds
+            return graph.replay()
+        with torch.cuda.device(0), torch.cuda.stream(self._stream):
+            graph.replay()
+
+    def event(self) -> Event:
+        return _CudaEvent(self._stream)

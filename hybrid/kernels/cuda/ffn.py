@@ -1,0 +1,164 @@
+"""The device's part of an FFN, and the cold units that a long prompt streams through it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.arithmetic import ceil_div
+from hybrid.kernels.cuda import neurons, products
+from hybrid.kernels.cuda.linear import Routes, load_matrix, multiply, round_input, round_inputs, whole_row_bounds
+from hybrid.kernels.cuda.queue import Arena, Queue
+from hybrid.kernels.cuda.room import NEURON_CHUNK
+from hybrid.kernels.interface import FfnWeights, Ids, Selection
+
+_EXPERTS_AT_ONCE, _CELLS = 8, 128
+
+
+def find_routes(queue: Queue, weights: FfnWeights, tokens: int, selection: Selection) -> Routes:
+    routes = Routes(tokens, selection.experts)
+    if selection.experts is None or not routes.batch:
+        return routes
+    lists = queue.layer.take(weights.experts, 1 + tokens, dtype=torch.int32)
+    arguments = (selection.experts, tokens, routes.used, lists, weights.experts)
+    queue.launch(products.list_pairs, (ceil_div(weights.experts, _EXPERTS_AT_ONCE),), *arguments, _EXPERTS_AT_ONCE)
+    return routes._replace(lists=lists)
+
+
+def new_counts(queue: Queue, units: int) -> Tensor:
+    return queue.weights.take(units, 3, dtype=torch.int64)
+
+
+def down_bounds(queue: Queue, weights: FfnWeights) -> Tensor | None:
+    """A dense down matrix is placed by columns, but its bounds are those of whole rows."""
+    return None if weights.neuron_major or weights.experts > 1 else whole_row_bounds(queue, weights.down.weight)
+
+
+def read_counts(weights: FfnWeights, counts: Ids) -> Ids:
+    """[units, 3] as the kernels count -> [matrices, units]."""
+    if weights.neuron_major:
+        return counts.T[: len(weights.matrices)].copy()
+    calls = counts[:, 0] if weights.experts > 1 else counts[:1, 0]
+    return np.broadcast_to(calls, (len(weights.matrices), len(counts))).copy()
+
+
+class Part:
+    def __init__(
+        self, queue: Queue, arena: Arena, weights: FfnWeights, unit_ids: Ids, counts: Tensor, bounds: Tensor | None
+    ) -> None:
+        """`bounds` are the down matrix's, if this part has only some of its columns."""
+        self.weights, self.counts = weights, counts
+        ids, width = weights.neuron_ids(unit_ids), weights.width
+
+        def spans(sizes: Ids) -> tuple[Tensor, int]:
+            table = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1).astype(np.int32)
+            return queue.store(arena, table), int(sizes.max())
+
+        sizes = np.bincount(ids // weights.neurons, minlength=weights.experts)
+        mine, down = spans(sizes), replace(weights.down, bias=None)
+        self._spans, self._pitch = mine
+        self._inputs = [load_matrix(queue, arena, linear, ids, mine) for linear in weights.matrices[:-1]]
+        if weights.neuron_major:
+            self._down = load_matrix(queue, arena, down, ids, mine, scales_only=True)
+        else:
+            rows = (np.flatnonzero(sizes)[:, None] * width + np.arange(width)).ravel()
+            cut = None if bounds is None else (ids, bounds)
+            self._down = load_matrix(queue, arena, down, rows, spans((sizes > 0) * width), cut)
+        self._ids = queue.store(arena, ids.astype(np.int32)) if weights.neuron_major else None
+        self._thresholds = [
+            None if values is None else queue.store(arena, values.ravel()[ids])
+            for values in (weights.gate_thresholds, weights.hidden_thresholds)
+        ]
+        self._biases = None
+        owned = np.isin(np.arange(weights.experts) * weights.neurons, ids)  # a bias goes with the first neuron
+        if weights.down.bias is not None and owned.any():
+            self._biases = queue.store(arena, weights.down.bias[owned]), spans(owned * width)[0]
+
+    def add_to(self, queue: Queue, share: Tensor, x: Tensor, routes: Routes, selection: Selection) -> None:
+        with queue.layer.borrowed():
+            (self._by_neuron if self.weights.neuron_major else self._whole)(queue, share, x, routes, selection)
+        if self._biases and routes.experts is not None:
+            (biases, spans), width = self._biases, self.weights.width
+            arguments = (biases, routes.pairs, width, spans, routes.experts, selection.weights, share, routes.used)
+            _over_pairs(queue, neurons.add_biases, routes, width, *arguments)
+
+    def _whole(self, queue: Queue, share: Tensor, x: Tensor, routes: Routes, selection: Selection) -> None:
+        results = [queue.layer.take(routes.pairs, self._pitch) for _ in self._inputs]
+        rounded = round_inputs(queue, x, self._inputs, routes)
+        for matrix, codes, out in zip(self._inputs, rounded, results, strict=True):
+            multiply(queue, matrix, codes, routes, out)
+        hidden, up = results[0], results[1] if self.weights.gate else None
+        arguments = (hidden, up, *self._layout(routes), selection.weights, self.counts, *queue.checking())
+        _over_pairs(queue, neurons.activate_whole, routes, self._pitch, *arguments, KIND=self.weights.activation)
+        codes = round_input(queue, hidden, self._down, routes, self.weights.unit_neurons)
+        multiply(queue, self._down, codes, routes, share)
+
+    def _layout(self, routes: Routes) -> tuple[int, int, Tensor, Tensor | None]:
+        return routes.pairs, self._pitch, self._spans, routes.experts
+
+    def _by_neuron(self, queue: Queue, share: Tensor, x: Tensor, routes: Routes, selection: Selection) -> None:
+        weights, hidden = self.weights, queue.layer.take(routes.pairs, self._pitch)
+        with queue.layer.borrowed():
+            product = queue.layer.take(routes.pairs, self._pitch)
+
+            def select(stage: str, matrix: int, thresholds: Tensor | None) -> None:
+                arguments = (
+                    *(hidden, product, *self._layout(routes), selection.weights, self.counts, matrix, routes.used),
+                    *(selection.positions, thresholds, self._ids, selection.scores, weights.neurons),
+                    *(float(weights.score_threshold), *queue.checking()),
+                )
+                _over_pairs(
+                    queue, neurons.select_neurons, routes, self._pitch, *arguments, KIND=weights.activation, STAGE=stage
+                )
+
+            rounded = round_inputs(queue, x, self._inputs, routes)
+            select("start", 0, None)
+            for index, stage in enumerate(("gate", "up") if weights.gate else ("only",)):
+                multiply(queue, self._inputs[index], rounded[index], routes, product, wanted=hidden)
+                select(stage, index + 1, self._thresholds[stage != "gate"])
+        self._add_rows(queue, share, hidden, routes)
+
+    def _add_rows(self, queue: Queue, share: Tensor, hidden: Tensor, routes: Routes) -> None:
+        down, chunks = self._down, ceil_div(self._pitch, NEURON_CHUNK)
+        values = queue.layer.take(routes.pairs, chunks, NEURON_CHUNK)
+        marks = queue.layer.take(routes.pairs, chunks, NEURON_CHUNK, dtype=torch.int32)
+        peak_code, step = float(spec.PEAK_CODE[down.type]), spec.NEURON_MAJOR_STEP[down.type]
+        marking = (hidden, *self._layout(routes), down.bounds, values, marks, peak_code, *queue.checking())
+        _over_pairs(queue, neurons.mark_neurons, routes, self._pitch, *marking, STEP=step, COMPACT=not routes.batch)
+        common = (down.data, down.pitch, self.weights.width, values, marks, share, routes.used, self._spans)
+        if routes.batch:
+            grid = (ceil_div(routes.tokens, routes.tile), down.blocks, routes.groups)
+            arguments = (*common, routes.lists, routes.tokens, self._pitch)
+            queue.launch(neurons.add_rows_batch, grid, *arguments, TYPE=down.type, NEURONS=64, TOKENS=routes.tile)
+        else:
+            grid = (routes.pairs, ceil_div(4 * down.blocks, _CELLS), chunks)
+            queue.launch(neurons.add_rows, grid, *common, routes.experts, TYPE=down.type, NEURONS=16, CELLS=_CELLS)
+
+
+def _over_pairs(
+    queue: Queue, kernel: object, routes: Routes, width: int, *arguments: object, **settings: object
+) -> None:
+    tile = 16 if routes.batch else 1
+    queue.launch(
+        kernel, (ceil_div(routes.pairs, tile), ceil_div(width, NEURON_CHUNK)), *arguments, **settings, PAIRS=tile
+    )
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """A whole FFN: the part that stays on the device, and cold units that are read from the file again each time."""
+
+    weights: FfnWeights
+    resident: Part | None
+    pieces: list[tuple[Ids, Tensor]]  # the units that fit the window together, and their counts
+    bounds: Tensor | None
+
+    def add_to(self, queue: Queue, share: Tensor, x: Tensor, routes: Routes, selection: Selection) -> None:
+        if self.resident:
+            self.resident.add_to(queue, share, x, routes, selection)
+        for unit_ids, counts in self.pieces:
+            with queue.window.borrowed():
+                piece = Part(queue, queue.window, self.weights, unit_ids, counts, self.bounds)
+                piece.add_to(queue, share, x, routes, selection)

@@ -1,0 +1,222 @@
+"""Matrices on the device, and the launches of their products."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hybrid.formats import gguf_file
+from hybrid.formats.gguf_header import BLOCKS
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.arithmetic import BLOCK, ceil_div, round_up
+from hybrid.kernels.cuda import blocks, products
+from hybrid.kernels.cuda.queue import NO_FAULT, Arena, Queue, power_above
+from hybrid.kernels.cuda.room import MATVEC_TOKENS
+from hybrid.kernels.interface import Ids, Linear, bad_weights
+from hybrid.kernels.reference.weights import round_blocks
+
+_I16_BLOCK = (BLOCK, 2 * BLOCK + 4)
+_READ_VALUES = 1 << 22
+_CELLS = 256  # blocks that one program of four warps works on at once
+
+
+@dataclass(frozen=True)
+class Matrix:
+    type: str
+    data: Tensor  # int32: the rows, each padded to whole words, and one more word that unaligned reads may touch
+    pitch: int  # words from row to row
+    rows: int  # of the expert that has most
+    blocks: int
+    bounds: Tensor
+    bias: Tensor | None = None
+    spans: Tensor | None = None  # int32 [experts, (first row, rows)]
+
+
+class Routes(NamedTuple):
+    """Which experts some tokens call."""
+
+    tokens: int
+    experts: Tensor | None = None
+    lists: Tensor | None = None  # for a batch: int32 [experts, 1 + tokens]
+
+    @property
+    def used(self) -> int:
+        return 1 if self.experts is None else self.experts.shape[1]
+
+    @property
+    def pairs(self) -> int:
+        return self.tokens * self.used
+
+    @property
+    def batch(self) -> bool:
+        return self.tokens > MATVEC_TOKENS
+
+    @property
+    def groups(self) -> int:
+        return 1 if self.lists is None else len(self.lists)
+
+    @property
+    def tile(self) -> int:
+        """Pairs for one program of a batch."""
+        return 16 if self.pairs <= 32 * self.groups else 64
+
+
+class Rounded(NamedTuple):
+    codes: Tensor
+    numbers: Tensor
+    exponents: Tensor
+    unit_blocks: int
+
+
+def _traits(type_name: str) -> dict[str, Any]:
+    groups = 2 if type_name in blocks.WITH_HALVES else 1
+    return {"TYPE": type_name, "GROUPS": groups, "MINIMUMS": type_name in blocks.WITH_MINIMUMS}
+
+
+def _row_tile(count: int) -> dict[str, int]:
+    across = min(power_above(count), 32)
+    return {"ROWS": _CELLS // across, "BLOCKS": across}
+
+
+def _as_i16(values: NDArray[np.float32]) -> NDArray[np.uint8]:
+    codes, scales = round_blocks(torch.from_numpy(values), spec.WIDE_PEAK)
+    whole = codes.short()
+    parts = [(whole >> 7).char(), (whole & 127).char(), scales[..., None].contiguous().view(torch.int8)]
+    return torch.cat(parts, dim=-1).flatten(1).view(torch.uint8).numpy()
+
+
+def _host_rows(tensor: gguf_file.Tensor, row_ids: Ids, kept: Ids | None, most: int) -> Iterator[NDArray[np.uint8]]:
+    """Rows as the device holds them, `most` or fewer at a time. `kept` picks some of the type's blocks."""
+    native, step = tensor.type in spec.PEAK_CODE, max(min(_READ_VALUES // tensor.width, most), 1)
+    for ids in np.split(row_ids, np.flatnonzero(np.diff(row_ids // step)) + 1):
+        first, stop = int(ids[0]), int(ids[-1]) + 1
+        rows = tensor.read(first, stop) if native else tensor.floats(first, stop)
+        rows = rows if len(ids) == len(rows) else rows[ids - first]
+        rows = rows if native else _as_i16(rows)
+        if kept is not None:
+            rows = rows.reshape(len(rows), -1, _block(tensor)[1])[:, kept].reshape(len(rows), -1)
+        yield np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4))) if rows.shape[1] % 4 else rows
+
+
+def _block(tensor: gguf_file.Tensor) -> tuple[int, int]:
+    return BLOCKS[tensor.type] if tensor.type in spec.PEAK_CODE else _I16_BLOCK
+
+
+def _pitch(tensor: gguf_file.Tensor, kept: Ids | None = None) -> int:
+    values, size = _block(tensor)
+    return ceil_div((ceil_div(tensor.width, values) if kept is None else len(kept)) * size, 4)
+
+
+def _measure(
+    queue: Queue, tensor: gguf_file.Tensor, data: Tensor, rows: int, bounds: Tensor, first: int, scales_only: bool
+) -> None:
+    name, count = spec.kernel_type(tensor.type), ceil_div(tensor.width, BLOCK)
+    peak_code, tile = 1.0 if scales_only else float(spec.PEAK_CODE[name]), _row_tile(count)
+    arguments = (data, _pitch(tensor), rows, count, bounds, first, peak_code, *queue.checking("a weight"))
+    queue.launch(blocks.row_bounds, (ceil_div(rows, tile["ROWS"]),), *arguments, **_traits(name), **tile)
+
+
+def check_weights(queue: Queue, tensor: gguf_file.Tensor) -> None:
+    """Waits for the device, so it is for loading alone."""
+    if queue.get(queue.fault)[0] != NO_FAULT:
+        queue.reset()
+        raise bad_weights(tensor)
+
+
+def whole_row_bounds(queue: Queue, tensor: gguf_file.Tensor) -> Tensor:
+    """For a matrix of which the device gets some columns. Its whole rows pass through the scratch."""
+    bounds, pitch, first = queue.weights.take(tensor.rows), _pitch(tensor), 0
+    with queue.layer.borrowed():
+        data = queue.layer.take((len(queue.layer.memory) - queue.layer.used) // 4, dtype=torch.int32)
+        for rows in _host_rows(tensor, np.arange(tensor.rows), None, (len(data) - 1) // pitch):
+            queue.put(data[: len(rows) * pitch], rows)
+            _measure(queue, tensor, data, len(rows), bounds, first, False)
+            first += len(rows)
+    check_weights(queue, tensor)
+    return bounds
+
+
+def load_matrix(
+    queue: Queue,
+    arena: Arena,
+    linear: Linear,
+    row_ids: Ids,
+    spans: tuple[Tensor | None, int] | None = None,
+    cut: tuple[Ids, Tensor] | None = None,
+    scales_only: bool = False,
+) -> Matrix:
+    """Some rows. `spans` comes with its largest count, and `cut` is some columns with the whole rows' bounds."""
+    tensor, values = linear.weight, _block(linear.weight)[0]
+    kept = None if cut is None else np.unique(cut[0] // values)
+    pitch, first = _pitch(tensor, kept), 0
+    data = arena.take(round_up(len(row_ids) * pitch + 1, 4), dtype=torch.int32)
+    for rows in _host_rows(tensor, row_ids, kept, tensor.rows):
+        queue.put(data[first * pitch : (first + len(rows)) * pitch], rows)
+        first += len(rows)
+    bounds = arena.take(len(row_ids)) if cut is None else cut[1]
+    if cut is None:
+        _measure(queue, tensor, data, len(row_ids), bounds, 0, scales_only)
+    if arena is queue.weights:
+        check_weights(queue, tensor)
+    bias = None if linear.bias is None else queue.store(arena, linear.bias.ravel()[row_ids])
+    count = ceil_div(tensor.width, BLOCK) if kept is None else len(kept) * values // BLOCK
+    table, most = spans or (None, len(row_ids))
+    return Matrix(spec.kernel_type(tensor.type), data, pitch, most, count, bounds, bias, table)
+
+
+def round_input(queue: Queue, x: Tensor, matrix: Matrix, routes: Routes, unit_neurons: int = 0) -> Rounded:
+    """`unit_neurons` is given for a down matrix, whose input is rounded a unit at a time."""
+    (rows, width), wide = x.shape, matrix.type == "I16"
+    unit_blocks = ceil_div(unit_neurons, BLOCK) or matrix.blocks
+    units, across = ceil_div(matrix.blocks, unit_blocks), power_above(unit_blocks)
+    rounded = Rounded(
+        queue.layer.take(rows, 1 + wide, matrix.blocks, BLOCK, dtype=torch.int8),
+        queue.layer.take(rows, 3, matrix.blocks),
+        queue.layer.take(rows, units, dtype=torch.int32),
+        unit_blocks,
+    )
+    least, tile = spec.MIN_DOWN_INPUT_EXPONENT if unit_neurons else spec.MIN_EXPONENT, max(64 // across, 1)
+    queue.launch(
+        products.round_rows,
+        (ceil_div(rows, tile), units),
+        *(x, rows, width, *rounded, least, *queue.checking()),
+        WIDE=wide,
+        BY_WORD=not routes.batch,
+        ROWS=tile,
+        BLOCKS=across,
+        num_warps=min(max(across // 16, 4), 16),
+    )
+    return rounded
+
+
+def round_inputs(queue: Queue, x: Tensor, matrices: list[Matrix], routes: Routes) -> list[Rounded]:
+    """Matrices of one precision share their input."""
+    kinds = {matrix.type == "I16": matrix for matrix in matrices}
+    rounded = {wide: round_input(queue, x, matrix, routes) for wide, matrix in kinds.items()}
+    return [rounded[matrix.type == "I16"] for matrix in matrices]
+
+
+def multiply(queue: Queue, m: Matrix, x: Rounded, routes: Routes, out: Tensor, wanted: Tensor | None = None) -> None:
+    """Into float32 [pairs, rows], or added to an int64 share. Rows that no token has `wanted` are not read."""
+    down = out.dtype == torch.int64
+    common = (m.data, m.pitch, m.rows, m.blocks, m.bounds, m.bias, *x, out, wanted, routes.used, m.spans)
+    if routes.batch:
+        queue.launch(
+            products.matmul,
+            (ceil_div(routes.tokens, routes.tile), ceil_div(m.rows, 64), routes.groups),
+            *(*common, routes.lists, routes.tokens, *queue.checking()),
+            **_traits(m.type),
+            DOWN=down,
+            ROWS=64,
+            TOKENS=routes.tile,
+            num_warps=8 if routes.tile == 64 and (down or m.type == "I16") else 4,
+        )
+    else:
+        tile = _row_tile(m.blocks)
+        grid = (routes.pairs, ceil_div(m.rows, tile["ROWS"]))
+        arguments = (*common, routes.experts, *queue.checking())
+        queue.launch(products.matvec, grid, *arguments, **_traits(m.type), DOWN=down, **tile)

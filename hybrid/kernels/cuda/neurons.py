@@ -1,0 +1,337 @@
+"""What lies between an FFN's products, and the down product of a matrix that has a row for each neuron.
+
+Hidden values are [pairs, pitch], as `products` defines pairs. `reads` is int64 [units, 3], for gate, up and down.
+"""
+
+import triton
+import triton.language as tl
+
+from hybrid.kernels import arithmetic as spec
+from hybrid.kernels.cuda.blocks import block_scale, code_tile, code_word
+from hybrid.kernels.cuda.maths import (
+    SHARE_BITS,
+    byte_of,
+    check,
+    divide,
+    exp,
+    exponent,
+    kernel,
+    magnitude,
+    power_of_two,
+    quartet,
+    relu,
+    report,
+    round_small,
+    whole,
+)
+from hybrid.kernels.cuda.products import batch_tile, int8_dot
+from hybrid.kernels.cuda.room import NEURON_CHUNK
+
+CHUNK = tl.constexpr(NEURON_CHUNK)  # neurons that are listed together
+_GELU_LINEAR, _GELU_CUBIC = tl.constexpr(spec.GELU_LINEAR), tl.constexpr(spec.GELU_CUBIC)
+_LIMIT, _SLOPE = tl.constexpr(spec.CLAMPED_LIMIT), tl.constexpr(spec.CLAMPED_SLOPE)
+_MARGIN, _COEFFICIENT_BITS = tl.constexpr(spec.COEFFICIENT_MARGIN), tl.constexpr(spec.COEFFICIENT_BITS)
+_MAX_SHARE, _SHARE_FACTOR = tl.constexpr(2.0**spec.MAX_SHARE_EXPONENT), tl.constexpr(2.0**spec.SHARE_BITS)
+
+
+@triton.jit
+def _activation(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "silu":
+        y = divide(x, exp(-x) + 1.0)
+    elif KIND == "gelu":
+        y = divide(x, exp(-((x + x * x * x * _GELU_CUBIC) * _GELU_LINEAR)) + 1.0)
+    elif KIND == "clamped_silu":
+        capped = tl.where(x > _LIMIT, _LIMIT, x)
+        y = divide(capped, exp(-(capped * _SLOPE)) + 1.0)
+    elif KIND == "relu2":
+        y = relu(x) * relu(x)
+    else:
+        y = relu(x)
+    return y
+
+
+@triton.jit
+def _on_up(up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "clamped_silu":
+        up = tl.minimum(tl.maximum(up, -_LIMIT), _LIMIT) + 1.0
+    elif KIND == "drelu":
+        up = relu(up)
+    return up
+
+
+@triton.jit
+def _tile(pairs: tl.tensor, pitch: tl.tensor, spans: tl.tensor, experts: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    """The pairs [PAIRS, 1], the columns [1, CHUNK], each value's row in the matrices, and whether it has one."""
+    pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)[:, None]
+    column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[None, :]
+    if experts is None:
+        return pair, column, column + pair * 0, (pair < pairs) & (column < pitch)
+    else:
+        span = spans + tl.load(experts + pair, pair < pairs, 0) * 2
+        return pair, column, tl.load(span) + column, (pair < pairs) & (column < tl.load(span + 1))
+
+
+@triton.jit
+def _count(reads: tl.tensor, row: tl.tensor, read: tl.tensor, experts: tl.tensor) -> None:
+    if experts is None:  # all pairs have the same rows
+        times = tl.sum(read.to(tl.int32), 0)
+        tl.atomic_add(reads + tl.max(row, 0) * 3, times.to(tl.int64), times > 0, sem="relaxed")
+    else:
+        tl.atomic_add(reads + row * 3, read.to(tl.int64), read, sem="relaxed")
+
+
+@kernel
+def activate_whole(
+    hidden: tl.tensor,
+    up: tl.tensor,
+    pairs: tl.int32,
+    pitch: tl.int32,
+    spans: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    reads: tl.tensor,
+    fault: tl.tensor,
+    label: tl.int32,
+    KIND: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """Where every neuron counts. A call is counted at the expert's first unit, and absent experts give zeros."""
+    pair, column, row, present = _tile(pairs, pitch, spans, experts, PAIRS)
+    place = pair.to(tl.int64) * pitch + column
+    value = tl.load(hidden + place, present, 0.0)
+    check(value, fault, label)
+    value = _activation(value, KIND)
+    if up is not None:
+        other = tl.load(up + place, present, 0.0)
+        check(other, fault, label)
+        value *= _on_up(other, KIND)
+    if weights is not None:
+        value *= tl.load(weights + pair, pair < pairs, 0.0)
+    _count(reads, row // pitch, present & (column == 0), experts)
+    tl.debug_barrier()
+    tl.store(hidden + place, value, (pair < pairs) & (column < pitch))
+
+
+@kernel
+def select_neurons(
+    hidden: tl.tensor,
+    product: tl.tensor,
+    pairs: tl.int32,
+    pitch: tl.int32,
+    spans: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    reads: tl.tensor,
+    matrix: tl.int32,
+    used: tl.int32,
+    positions: tl.tensor,
+    thresholds: tl.tensor,
+    ids: tl.tensor,
+    scores: tl.tensor,
+    neurons: tl.int32,
+    least_score: tl.float32,
+    fault: tl.tensor,
+    label: tl.int32,
+    KIND: tl.constexpr,
+    STAGE: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """Leave `hidden` zero for the neurons whose rows of `matrix` are not needed, and count the others.
+
+    The stages are "start", then "gate" and "up" or else "only". Each but the first takes in a `product`.
+    """
+    pair, column, row, present = _tile(pairs, pitch, spans, experts, PAIRS)
+    place, token = pair.to(tl.int64) * pitch + column, pair // used
+    exempt = pair < 0
+    if positions is not None:
+        exempt = tl.load(positions + token, pair < pairs, 1) == 0
+    if STAGE == "start":
+        keep = present
+        if scores is not None:
+            score = tl.load(scores + token.to(tl.int64) * neurons + tl.load(ids + row, present, 0), present, 0.0)
+            keep &= (score >= least_score) | exempt
+        value = keep.to(tl.float32)
+    else:
+        value = tl.load(product + place, present, 0.0)
+        check(value, fault, label)
+        if STAGE == "up":
+            value = tl.load(hidden + place, present, 0.0) * _on_up(value, KIND)
+        else:
+            value = _activation(value, KIND)
+        weighted = value
+        if weights is not None:
+            weighted *= tl.load(weights + pair, pair < pairs, 0.0)
+        if STAGE != "gate":
+            value = weighted
+        if thresholds is not None:
+            value = tl.where((magnitude(weighted) < tl.load(thresholds + row, present, 0.0)) & ~exempt, 0.0, value)
+    _count(reads + matrix, row, present & (value != 0), experts)
+    tl.debug_barrier()
+    tl.store(hidden + place, value, (pair < pairs) & (column < pitch))
+
+
+@kernel
+def mark_neurons(
+    hidden: tl.tensor,
+    pairs: tl.int32,
+    pitch: tl.int32,
+    spans: tl.tensor,
+    experts: tl.tensor,
+    bounds: tl.tensor,
+    values: tl.tensor,
+    marks: tl.tensor,
+    peak_code: tl.float32,
+    fault: tl.tensor,
+    label: tl.int32,
+    STEP: tl.constexpr,
+    COMPACT: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """Give each active neuron its power of two. Both results are [pairs, chunks, CHUNK].
+
+    A mark is 64 x the neuron's place in its chunk + its shift, or -1. COMPACT moves a chunk's active neurons first.
+    """
+    pair, column, row, present = _tile(pairs, pitch, spans, experts, PAIRS)
+    value = tl.load(hidden + pair.to(tl.int64) * pitch + column, present, 0.0)
+    check(value, fault, label)
+    active = value != 0
+    largest = value * (tl.load(bounds + row, active, 0.0) * _MARGIN)
+    report(~(magnitude(largest * peak_code) < _MAX_SHARE), fault, label)
+    shift = tl.maximum(exponent(largest) + (SHARE_BITS - _COEFFICIENT_BITS), 0)
+    shift = tl.minimum((shift + (STEP - 1)) // STEP * STEP, 47)  # only a fault reaches this limit
+    local = column % CHUNK
+    place = local + pair * 0
+    if COMPACT:
+        rank = tl.cumsum(active.to(tl.int32), 1)
+        place = tl.where(active, rank - 1, rank - local + (CHUNK - 1))
+    place += (pair.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * CHUNK
+    tl.store(values + place, value * power_of_two(-shift + SHARE_BITS), pair < pairs)
+    tl.store(marks + place, tl.where(active, local * 64 + shift, -1), pair < pairs)
+
+
+@triton.jit
+def _column_sums(
+    coefficient: tl.tensor, row: tl.tensor, block: tl.tensor, j: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr
+) -> tl.tensor:
+    word = code_word(row, block, j, mask, TYPE)
+    a, b, c, d = byte_of(word, 0), byte_of(word, 1), byte_of(word, 2), byte_of(word, 3)
+    if TYPE == "I16":
+        low = code_word(row, block, j + 8, mask, TYPE)
+        a, b = a * 128 + byte_of(low, 0), b * 128 + byte_of(low, 1)
+        c, d = c * 128 + byte_of(low, 2), d * 128 + byte_of(low, 3)
+    wide = coefficient.to(tl.int64)
+    return quartet(tl.sum(wide * a, 0), tl.sum(wide * b, 0), tl.sum(wide * c, 0), tl.sum(wide * d, 0))
+
+
+@kernel
+def add_rows(
+    data: tl.tensor,
+    pitch: tl.int32,
+    width: tl.int32,
+    values: tl.tensor,
+    marks: tl.tensor,
+    share: tl.tensor,
+    used: tl.int32,
+    spans: tl.tensor,
+    experts: tl.tensor,
+    TYPE: tl.constexpr,
+    NEURONS: tl.constexpr,
+    CELLS: tl.constexpr,
+) -> None:
+    """Add one chunk's active rows to one pair's share. A thread takes a cell: words j and j + 4 of a block.
+
+    A coefficient shifted by under 16 fits int32, so shifts are taken in windows of 16. Most chunks need one.
+    """
+    pair, chunk = tl.program_id(0), tl.program_id(2)
+    first_row = chunk * CHUNK
+    if experts is not None:
+        first_row += tl.load(spans + tl.load(experts + pair) * 2)
+    listed = (pair * tl.num_programs(2) + chunk) * CHUNK
+    all_marks = tl.load(marks + listed + tl.arange(0, CHUNK))
+    count = tl.sum((all_marks >= 0).to(tl.int32))
+    if count == 0:
+        return
+    cell = tl.program_id(1) * CELLS + tl.arange(0, CELLS)
+    block, j = (cell >> 2)[None, :], (cell & 3)[None, :]
+    column = (cell >> 2) * 32 + (cell & 3) * 4
+    columns = quartet(column, column + 1, column + 2, column + 3)
+    for window in range(tl.max(tl.maximum(all_marks, 0) >> 4 & 3) + 1):
+        early = tl.full((CELLS, 2, 2), 0, tl.int64)
+        late = early
+        for start in range(0, count, NEURONS):
+            place = listed + start + tl.arange(0, NEURONS)[:, None]
+            mark = tl.load(marks + place)
+            mask = (mark >= 0) & (mark >> 4 & 3 == window) & (block * 32 < width)
+            row = data + (first_row + (mark >> 6)).to(tl.int64) * pitch
+            coefficient = round_small(block_scale(row, block, mask, 0, TYPE) * tl.load(values + place)) << (mark & 15)
+            early += _column_sums(coefficient, row, block, j, mask, TYPE)
+            late += _column_sums(coefficient, row, block, j + 4, mask, TYPE)
+        mine = share + pair // used * width + columns
+        tl.atomic_add(mine, early << window * 16, columns < width, sem="relaxed")
+        tl.atomic_add(mine + 16, late << window * 16, columns + 16 < width, sem="relaxed")
+
+
+@kernel
+def add_rows_batch(
+    data: tl.tensor,
+    pitch: tl.int32,
+    width: tl.int32,
+    values: tl.tensor,
+    marks: tl.tensor,
+    share: tl.tensor,
+    used: tl.int32,
+    spans: tl.tensor,
+    lists: tl.tensor,
+    tokens: tl.int32,
+    rows: tl.int32,
+    TYPE: tl.constexpr,
+    NEURONS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """One block of columns for some pairs of one expert. A coefficient meets the tensor cores as four int8 digits."""
+    first_row, count, pair, live = batch_tile(rows, tokens, spans, lists, TOKENS)
+    if count == 0:
+        return
+    block, listed = tl.program_id(1), pair.to(tl.int64)[:, None] * ((rows + (CHUNK - 1)) // CHUNK) * CHUNK
+    total = tl.full((TOKENS, 32), 0, tl.int64)
+    for start in range(0, count, NEURONS):
+        n = start + tl.arange(0, NEURONS)
+        mark = tl.load(marks + listed + n[None, :], live[:, None], -1)
+        windows = tl.where(mark >= 0, mark >> 4 & 3, -1)
+        tops = tl.max(windows, 0)
+        row, needed = data + (first_row + n).to(tl.int64) * pitch, tops >= 0
+        codes = code_tile(row, block, needed, 0, TYPE)
+        if TYPE == "I16":
+            low_codes = code_tile(row, block, needed, 8, TYPE)
+        value = tl.load(values + listed + n[None, :], live[:, None], 0.0)
+        coefficient = round_small(block_scale(row, block, needed, 0, TYPE)[None, :] * value) << (mark & 15)
+        for window in range(tl.max(tops) + 1):
+            # With 128 added to each of the low bytes, taking it away again leaves signed digits and no carries.
+            digits = (tl.where(windows == window, coefficient, 0) + 0x808080) ^ 0x808080
+            for place in tl.static_range(4):
+                digit = (digits >> place * 8).to(tl.int8)
+                sums = int8_dot(digit, codes)
+                if TYPE == "I16":
+                    sums = (sums << 7) + int8_dot(digit, low_codes)
+                total += sums.to(tl.int64) << window * 16 + place * 8
+    column = block * 32 + tl.arange(0, 32)[None, :]
+    mine = share + (pair // used).to(tl.int64)[:, None] * width + column
+    tl.atomic_add(mine, total, live[:, None] & (column < width), sem="relaxed")
+
+
+@kernel
+def add_biases(
+    biases: tl.tensor,
+    pairs: tl.int32,
+    width: tl.int32,
+    spans: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    share: tl.tensor,
+    used: tl.int32,
+    PAIRS: tl.constexpr,
+) -> None:
+    pair, column, row, present = _tile(pairs, width, spans, experts, PAIRS)
+    weighted = tl.load(biases + row, present, 0.0) * (tl.load(weights + pair, pair < pairs, 0.0) * _SHARE_FACTOR)
+    mine = share + (pair // used).to(tl.int64) * width + column
+    tl.atomic_add(mine, whole(weighted).to(tl.int64), present, sem="relaxed")

@@ -1,0 +1,135 @@
+"""Collects commands until a result is needed, and cuts all their arrays from one allocation."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hybrid.errors import HybridError
+from hybrid.kernels.arithmetic import ceil_div, round_up
+from hybrid.kernels.cuda import rowwise
+from hybrid.kernels.cuda.device import Command, Copy, Device, Launch
+from hybrid.kernels.cuda.room import ALIGNMENT, Room
+
+NO_FAULT = 1 << 30
+DTYPES = {"float32": torch.float32, "int32": torch.int32, "int64": torch.int64}
+_STAGES, _STAGE_BYTES = 4, 8 << 20
+
+
+def power_above(count: int) -> int:
+    """The least power of two that is `count` or more."""
+    return 1 << (count - 1).bit_length()
+
+
+def spans(size: int) -> tuple[int]:
+    """The grid of an element-wise kernel."""
+    return (ceil_div(size, rowwise.SPAN.value),)
+
+
+class Arena:
+    def __init__(self, memory: Tensor, holds: str) -> None:
+        self.memory, self._holds = memory, holds
+        self.used = self.peak = 0
+
+    def take(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        start, size = self.used, math.prod(shape) * dtype.itemsize
+        if start + size > len(self.memory):
+            raise HybridError(f"The GPU has no room left for {self._holds}, which is a fault in Hybrid's account.")
+        self.used = start + round_up(size, ALIGNMENT)
+        self.peak = max(self.peak, self.used)
+        return self.memory[start : start + size].view(dtype).view(shape)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """What is taken in this block is free after it. Commands run in order, so that is safe at once."""
+        used = self.used
+        try:
+            yield
+        finally:
+            self.used = used
+
+
+class Queue:
+    def __init__(self, device: Device, room: Room, weight_bytes: int) -> None:
+        self.device, self.room = device, room
+        self.weights = Arena(device.memory(room.nbytes + weight_bytes), "weights")
+        self.layer, self.lasting, self.window = (
+            Arena(self.weights.take(size, dtype=torch.uint8), holds)
+            for size, holds in (
+                (room.layer_bytes, "a layer's arrays"),
+                (room.pass_bytes, "a batch's inputs"),
+                (room.window_bytes, "streamed weights"),
+            )
+        )
+        self.fault = self.weights.take(1, dtype=torch.int32)
+        self.where = "the model"
+        self.labels: list[tuple[str, str]] = []
+        self.commands: list[Command] = []
+        self._stage_bytes = min(_STAGE_BYTES, power_above(len(self.weights.memory)))
+        self._stages = [(device.pinned(self._stage_bytes), device.event()) for _ in range(_STAGES)]
+        self._staged, self._idle = 0, device.event()
+        self.reset()
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
+        self.commands.append(Launch(kernel, grid, arguments, settings))
+
+    def checking(self, what: str = "an activation") -> tuple[Tensor, int]:
+        """The `fault` and `label` arguments of the next launch."""
+        self.labels.append((self.where, what))
+        return self.fault, len(self.labels) - 1
+
+    def fill(self, array: Tensor, value: int) -> None:
+        words = array.view(torch.int32)
+        self.launch(rowwise.fill, spans(words.numel()), words, words.numel(), value)
+
+    def detach(self) -> list[Command]:
+        commands, self.commands = self.commands, []
+        return commands
+
+    def finish(self) -> None:
+        self.device.run(self.detach())
+        self._idle.record()
+        self._idle.synchronize()
+
+    def reset(self) -> None:
+        """Drop what is queued, wait for what is running, and clear any fault."""
+        self.commands, self.labels = [], []
+        self.fill(self.fault, NO_FAULT)
+        self.finish()
+
+    def put(self, target: Tensor, values: NDArray[Any]) -> None:
+        """Copy through a ring of pinned buffers, so that the host fills one while the GPU reads another."""
+        source, place = np.ascontiguousarray(values).reshape(-1).view(np.uint8), target.view(-1).view(torch.uint8)
+        done = 0
+        while done < len(source):
+            if self._staged == self._stage_bytes:
+                self._stages[0][1].record()
+                self._stages, self._staged = [*self._stages[1:], self._stages[0]], 0
+                self._stages[0][1].synchronize()
+            size = min(len(source) - done, self._stage_bytes - self._staged)
+            stage = self._stages[0][0][self._staged : self._staged + size]
+            stage.numpy()[:] = source[done : done + size]
+            self.commands.append(Copy(place[done : done + size], stage))
+            self.device.run(self.detach())
+            done, self._staged = done + size, self._staged + size
+
+    def store(self, arena: Arena, values: NDArray[Any]) -> Tensor:
+        target = arena.take(*values.shape, dtype=DTYPES[values.dtype.name])
+        self.put(target, values)
+        return target
+
+    def get(self, array: Tensor) -> NDArray[Any]:
+        """A plain copy with a wait for each piece. A pass uses `link` instead."""
+        source, stage = array.view(-1).view(torch.uint8), self._stages[0][0]
+        result = np.empty(len(source), np.uint8)
+        for start in range(0, len(source), len(stage)):
+            piece = source[start : start + len(stage)]
+            self.commands.append(Copy(stage[: len(piece)], piece))
+            self.finish()
+            result[start : start + len(piece)] = stage.numpy()[: len(piece)]
+        return torch.from_numpy(result).view(array.dtype).view(array.shape).numpy()

@@ -1,0 +1,33 @@
+"""The sizes that the account of bytes and the back end agree on."""
+
+from typing import NamedTuple
+
+from hybrid.errors import HybridError
+
+ALIGNMENT = 16  # of every array
+MATVEC_TOKENS = 8  # more tokens than this go to the tensor cores
+RECORDED_TOKENS = 32  # a pass with more is neither replayed nor captured
+NEURON_CHUNK = 128
+
+
+class Room(NamedTuple):
+    """Bytes of the one allocation that are not weights, and the work that they are enough for."""
+
+    batch: int
+    outputs: int  # tokens of a batch that may get logits
+    attention_tokens: int  # that have their scores in memory at once
+    layer_bytes: int  # for arrays that last one layer
+    pass_bytes: int  # for those that last a pass
+    window_bytes: int  # for streamed weights; 0 if there are none
+    table_bytes: int  # small tables and padding among the weights
+    transfer_bytes: int  # the largest transfer. Host memory is pinned for it
+
+    @property
+    def nbytes(self) -> int:
+        return self.layer_bytes + self.pass_bytes + self.window_bytes + self.table_bytes
+
+
+class GpuMemoryError(HybridError):
+    def __init__(self, free_bytes: int) -> None:
+        super().__init__("The GPU is out of memory. Close other programs that use it, or give a smaller --vram-budget.")
+        self.free_bytes = free_bytes

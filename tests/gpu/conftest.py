@@ -1,0 +1,50 @@
+"""These tests run under Triton's interpreter, or on the GPU itself if HYBRID_TEST_GPU is set."""
+
+import os
+
+import pytest
+
+ON_GPU = bool(os.environ.get("HYBRID_TEST_GPU"))
+SWEEP = ON_GPU or bool(os.environ.get("HYBRID_TEST_SWEEP"))
+
+pytest.importorskip("triton")
+with pytest.MonkeyPatch.context() as patch:
+    if not ON_GPU:  # a kernel is made for the interpreter, or not, when it is defined
+        patch.setenv("TRITON_INTERPRET", "1")
+    from hybrid.kernels.cuda.backend import TritonBackend
+    from hybrid.kernels.cuda.device import CudaDevice
+    from hybrid.kernels.cuda.room import Room
+    from tests.gpu.stand_in import StandIn
+
+
+@pytest.fixture(autouse=True)
+def interpreter(monkeypatch):
+    """The interpreter patches Triton's language again for each call inside a kernel, which takes most of its time."""
+    if ON_GPU:
+        return
+    from triton.runtime import interpreter
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    patch_language = interpreter._patch_lang
+
+    def patch_once(function):
+        scope = patch_language(function)
+        interpreter._patch_builtin(interpreter.tl.core, interpreter.interpreter_builder, scope)
+        return scope
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", lambda self, *a, **k: self.rewrite()(*a, **k))
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+
+
+def new_device(**settings):
+    return CudaDevice() if ON_GPU else StandIn(**settings)
+
+
+@pytest.fixture
+def gpu():
+    """A back end whose scratch starts as rubbish, as it is after the first layer of a real pass."""
+    backend = TritonBackend(new_device(), Room(128, 128, 40, 4 << 20, 1 << 20, 1 << 20, 0, 1 << 20), 8 << 20)
+    backend.queue.fill(backend.queue.layer.memory[: 1 << 14], -1)
+    return backend

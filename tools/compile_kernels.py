@@ -1,0 +1,183 @@
+"""Compile the Triton kernels as real models launch them, and check the PTX. This needs no GPU.
+
+python -m tools.compile_kernels                     # every kernel, for sm_86 and sm_90
+python -m tools.compile_kernels --types --arch 86   # also every weight type and cache type
+python -m tools.compile_kernels --arch 80 89 100 120
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from hybrid.kernels.arithmetic import CACHE_TYPES, NEURON_MAJOR_STEP, PEAK_CODE
+from hybrid.kernels.cuda import attention, blocks, neurons, products, rowwise
+from hybrid.kernels.cuda.backend import TritonBackend
+from hybrid.kernels.cuda.device import EXACT, Command, Device, Launch
+from hybrid.kernels.cuda.queue import NO_FAULT
+from hybrid.kernels.cuda.room import Room
+from hybrid.kernels.interface import Norm, Selection
+from hybrid.model.options import Options
+from hybrid.offline.synthetic import Shape, synthetic_model
+
+FORBIDDEN = re.compile(
+    r"\b(fma|mad)\.[\w.]*f(16|32|64)|\.approx|div\.full|\.ftz|\b(atom|red)\.[\w.:]*f(16|32|64)"
+    r"|\b(add|sub|mul)\.f32"  # with no rounding mode, the assembler may fuse these
+)
+TENSOR_CORES = re.compile(r"mma[\w.]*\.s8\.s8|tcgen05\.mma[\w.:]*kind::i8")
+ON_TENSOR_CORES = ("matmul", "add_rows_batch", "score", "mix")
+SHARED_BYTES = 99 << 10  # the least that a block may have on any supported GPU
+_DENSE = Shape(1, 4096, 32, 8, 512, 64)
+
+
+class _Collector(Device):
+    """Runs nothing, and keeps one launch of each variant."""
+
+    def __init__(self) -> None:
+        self.launches: dict[object, Launch] = {}
+
+    def memory(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8)
+
+    def run(self, commands: Sequence[Command]) -> None:
+        for command in commands:
+            if isinstance(command, Launch):
+                key = (command.kernel, *command.settings.items(), *(value is None for value in command.arguments))
+                self.launches.setdefault(key, command)
+            elif command.target.numel() <= 64:  # the fault word comes down in small copies
+                command.target[:4].view(torch.int32)[0] = NO_FAULT
+
+
+def launches(every_type: bool) -> list[Launch]:
+    device = _Collector()
+    b = TritonBackend(device, Room(64, 64, 64, 64 << 20, 8 << 20, 0, 0, 8 << 20), 1 << 30)
+
+    def array(rows: int, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return b.queue.weights.take(rows, width, dtype=dtype)
+
+    def ffn(shape: Shape, tokens: int, **changes: Any) -> None:
+        weights = replace(synthetic_model(shape, Options()).layers[0].ffn.weights, **changes)
+        selection = Selection(scores=array(tokens, shape.neurons) if shape.rank else None)
+        if shape.experts:
+            weights = replace(weights, down=replace(weights.down, bias=np.zeros((shape.experts, shape.width), "f")))
+            selection = Selection(*b.route(array(tokens, shape.experts), shape.used, False))
+        b.begin("")
+        b.total([b.ffn(b.load_ffn(weights, np.arange(weights.units)), array(tokens, shape.width), selection)] * 2)
+
+    def attend(tokens: int, key_type: str, value_type: str, head_size: int = 128) -> None:
+        options = Options(cache_type_k=key_type, cache_type_v=value_type)
+        shape = synthetic_model(replace(_DENSE, heads=16, head_size=head_size), options).layers[0].attention
+        q, k = array(tokens, shape.heads * head_size), array(tokens, shape.kv_heads * head_size)
+        b.begin("")
+        b.attend(b.new_cache(shape, None), q, k, k, array(tokens, 2, torch.int32))
+
+    sparse, experts = replace(_DENSE, rank=32), replace(_DENSE, experts=2, used=2, type="Q4_K")
+    ffn(sparse, 1, gate=None)
+    ffn(sparse, 64, gate=None)
+    ffn(experts, 1)
+    attend(1, "f16", "q4_0")
+    x = array(1, 4096)
+    b.add(x, b.norm(x, b.load_norm(Norm(np.ones(4096, np.float32), 1e-5))))
+    b.rope(x, array(1, 128), 128, False)
+    b.hadamard(x, 128)
+    b.relu(b.take(x, array(1, 1, torch.int32)))
+    b.replay("", lambda uploaded: uploaded, [np.zeros((1, 8), np.float32)])
+    b.ffn(b.load_ffn(synthetic_model(experts, Options()).layers[0].ffn.weights, np.arange(2)), *_routed(b, 16))
+    if every_type:
+        for name in (name.replace("I16", "F16") for name in PEAK_CODE):
+            for tokens in (1, 64):
+                ffn(replace(_DENSE, type=name), tokens)
+                if name in NEURON_MAJOR_STEP or name == "F16":
+                    ffn(replace(sparse, type=name), tokens)
+        for name in CACHE_TYPES:
+            attend(64, name, name)
+        for size in (64, 80, 256, 512):
+            attend(64, "f16", "f16", size)
+        for activation in ("gelu", "drelu", "relu2", "clamped_silu"):
+            ffn(_DENSE, 1, activation=activation)
+        limits = np.zeros(sparse.neurons, np.float32)
+        ffn(sparse, 16, activation="silu", gate_thresholds=limits, hidden_thresholds=limits)
+        b.norm(x, b.load_norm(Norm(np.ones(128, np.float32), 1e-5, np.ones(128, np.float32), True)))
+        b.route(array(9, 128), 8, True)
+    b.queue.finish()
+    return list(device.launches.values())
+
+
+def _routed(b: TritonBackend, tokens: int) -> tuple[torch.Tensor, Selection]:
+    take = b.queue.weights.take
+    return take(tokens, _DENSE.width), Selection(take(tokens, 2, dtype=torch.int32), take(tokens, 2))
+
+
+def compile_launch(launch: Launch, arch: int) -> Any:
+    """With the types, constants and alignments that Triton would derive from this launch on a GPU."""
+    target, kernel, settings = GPUTarget("cuda", arch, 32), launch.kernel, launch.settings | EXACT
+    backend = make_backend(target)
+    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*launch.arguments, **settings)
+    options, signature, constants, attributes = kernel._pack_args(backend, settings, *bound)
+    return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+
+
+def problems(name: str, compiled: Any) -> Iterator[str]:
+    ptx = compiled.asm["ptx"]
+    if found := FORBIDDEN.search(ptx):
+        yield f"has {found[0]}"
+    if name in ON_TENSOR_CORES and not TENSOR_CORES.search(ptx):
+        yield "does not use the integer tensor cores"
+    if name == "matvec" and "dp4a" not in ptx:
+        yield "does not use dp4a"
+    if compiled.metadata.shared > SHARED_BYTES:
+        yield f"needs {compiled.metadata.shared} bytes of shared memory"
+
+
+def _resources(compiled: Any) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = (re.findall(rf"{name}:(\d+)", usage)[0] for name in ("REG", "STACK"))
+    return f"{registers} registers, {stack} B spilled, {compiled.metadata.shared} B shared"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--arch", type=int, nargs="+", default=[86, 90], help="compute capabilities, as 86")
+    parser.add_argument("--types", action="store_true", help="every weight type, cache type and activation")
+    parser.add_argument("--only", nargs="+", help="these kernels alone")
+    arguments = parser.parse_args()
+    found, failures = launches(arguments.types), []
+    kernels = {
+        name
+        for module in (attention, blocks, neurons, products, rowwise)
+        for name, value in vars(module).items()
+        if isinstance(value, JITFunction) and value.do_not_specialize
+    }
+    failures += [f"{name} is never launched" for name in kernels - {launch.kernel.__name__ for launch in found}]
+    for arch in arguments.arch:
+        for launch in found:
+            name = launch.kernel.__name__
+            if arguments.only and name not in arguments.only:
+                continue
+            label = f"sm_{arch} {name} {' '.join(map(str, launch.settings.values()))}"
+            try:
+                compiled = compile_launch(launch, arch)
+            except Exception as error:
+                failures.append(f"{label} does not compile: {error} {error.__cause__ or ''}")
+                continue
+            print(f"{label}: {_resources(compiled)}", flush=True)
+            failures += [f"{label} {problem}" for problem in problems(name, compiled)]
+    sys.exit("\n".join(failures) or None)
+
+
+if __name__ == "__main__":
+    main()
