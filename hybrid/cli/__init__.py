@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from hybrid.cli import bench, files, inspection, perplexity, placement, run, train
+from hybrid.cli import bench, doctor, files, inspection, perplexity, placement, run, train
 from hybrid.cli.console import clean_stops, prepare_streams, write
 from hybrid.cli.options import with_groups
 from hybrid.cli.parsing import Command
@@ -35,6 +35,7 @@ for command in (
     inspection.inspect,
     files.quantize,
     files.tokenize,
+    doctor.doctor,
 ):
     app.command(cls=Command)(with_groups(command))
 

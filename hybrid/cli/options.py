@@ -100,7 +100,9 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class PlacementFlags:
-    vram_budget: Annotated[str | None, Option(help=f"{BUDGET_HELP} The default is that of the last split.")] = None
+    vram_budget: Annotated[
+        str | None, Option(help=f"{BUDGET_HELP} The default is that of the last split, or else what is free.")
+    ] = None
     hot_device: Annotated[str, Option(help="auto, cuda, or cpu to send the hot part through torch on the CPU.")] = (
         "auto"
     )
@@ -111,6 +113,10 @@ class PlacementFlags:
             "-ngl", "--gpu-layers", "--n-gpu-layers", help="Put the last layers on the GPU whole, instead of a plan."
         ),
     ] = None
+    cpu_moe: Annotated[bool, Option("-cmoe", "--cpu-moe", help="As -ngl, but keep all experts on the CPU.")] = False
+    n_cpu_moe: Annotated[
+        int | None, Option("-ncmoe", "--n-cpu-moe", min=0, help="Likewise, for the experts of the first layers.")
+    ] = None
 
     def request(self) -> "Request":
         # -1 is how PowerInfer spells a budget that is not given.
@@ -119,7 +125,7 @@ class PlacementFlags:
         )
         from hybrid.engine.placing import Request
 
-        return Request(self.hot_device, budget, self.plan, self.gpu_layers)
+        return Request(self.hot_device, budget, self.plan, self.gpu_layers, -1 if self.cpu_moe else self.n_cpu_moe)
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def split(
         check_output(output, drafting.model)
     if output is None:
         cache_folder("plans")
-    conditions = Conditions.of(model, budget, device, drafting.share if drafting else None)
+    conditions = Conditions.of(model, budget, device, drafting.share(device) if drafting else None)
     plan = solve_plan(model, conditions, thread_count(model_flags.threads))
     path = output or plan_path(model)
     save_plan(path, model, plan)

@@ -4,13 +4,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hybrid.engine.devices import why_no_gpu
+from hybrid.engine import devices, trial
+from hybrid.engine.devices import Choice
 from hybrid.errors import HybridError
+from hybrid.kernels.cuda.room import GpuMemoryError
 from hybrid.model.description import Description
 from hybrid.model.options import check_count
-from hybrid.model.transformer import all_cold
+from hybrid.model.transformer import Transformer, all_cold
+from hybrid.offline import account
 from hybrid.offline.plan import Conditions, DraftShare, Plan, derived_plan_path, load_plan, save_plan, stored_plan
-from hybrid.offline.profile import profile_path
+from hybrid.offline.profile import needs_profile, profile_path, stored_profile
+from hybrid.offline.rates import stored_rates
 from hybrid.offline.split import budget_left, layer_placement, planned_bytes, solve_plan
 from hybrid.report import log
 from hybrid.sizes import MAX_SIZE, format_size
@@ -18,6 +22,7 @@ from hybrid.storage import cache_folder
 from solver import Placement
 
 HOT_DEVICES = ("auto", "cuda", "cpu")
+_FREE_STEP = 128 << 20  # free memory is rounded down to this, so that a plan serves again when it changes a little
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Request:
     budget_bytes: int | None = None
     plan: Path | None = None
     gpu_layers: int | None = None  # -1 is all
+    cpu_expert_layers: int | None = None  # how many of the first layers keep their experts on the CPU; -1 is all
     cold_neurons: bool = False  # whatever else goes to the hot device
     draft: DraftShare | None = None
 
@@ -36,64 +42,122 @@ class Request:
             raise HybridError(f"{self.hot_device!r} is not a hot device. Use one of {', '.join(HOT_DEVICES)}.")
         if self.gpu_layers is not None:
             check_count("The number of GPU layers", self.gpu_layers, -1, 1 << 31)
+        if self.cpu_expert_layers is not None:
+            check_count("The number of layers with experts on the CPU", self.cpu_expert_layers, -1, 1 << 31)
         if self.plan and self.by_layers:
             raise HybridError("A plan and a number of layers are two placements. Give one of them.")
 
     @property
     def by_layers(self) -> bool:
-        return self.gpu_layers is not None
-
-
-@dataclass(frozen=True)
-class Choice:
-    placement: Placement
-    device: str | None = None  # None if nothing is hot
-    budget_bytes: int = 0
-    hot_bytes: int = 0
+        return self.gpu_layers is not None or self.cpu_expert_layers is not None
 
 
 def choose_placement(model: Description, request: Request, threads: int | None) -> Choice:
     stored = load_plan(request.plan, model) if request.plan else None if request.by_layers else stored_plan(model)
-    wanted = stored or request.budget_bytes or (request.by_layers and request.gpu_layers != 0)
-    device = "cpu" if request.hot_device == "cpu" else "cuda"
-    if device == "cuda" and (wanted or request.hot_device == "cuda") and (reason := why_no_gpu()):
+    if request.gpu_layers == 0 or (request.budget_bytes == 0 and not request.by_layers):
         if request.hot_device == "cuda":
-            raise HybridError(f"The hot device cannot be cuda: {reason}. Leave --hot-device out to run on the CPU.")
-        what = "The plan" if stored else "The placement that was asked for"
-        log.warning("%s needs a GPU, but %s. Everything runs on the CPU, with the same results.", what, reason)
+            _usable_device(request, None)
         return Choice(all_cold(model))
-    if not wanted:
-        if request.hot_device != "auto" and request.budget_bytes is None and not request.by_layers:
-            log.warning("There is no plan and no VRAM budget, so nothing goes to the hot device.")
+    asked = "The placement that was asked for" if request.budget_bytes or request.by_layers else None
+    device = _usable_device(request, "The plan" if stored else asked)
+    if device is None:
         return Choice(all_cold(model))
+    budget = stored.conditions.budget_bytes if stored and request.budget_bytes is None else request.budget_bytes
+    fitted, draft_bytes = budget is None, request.draft.nbytes if request.draft else 0
+    if budget is None:  # a draft model is loaded by now
+        budget = _free_budget() + draft_bytes if device == "cuda" else MAX_SIZE
+    left = budget_left(budget, draft_bytes, device)
+    if device == "cuda":
+        trial.measure_once(left, threads)
+    if not request.by_layers:
+        if fitted:
+            log.info("No VRAM budget was given, so it is the %s that is free.", format_size(budget))
+        return _solved(model, request, budget, device, stored, threads)
 
-    if request.by_layers:
-        budget = MAX_SIZE if request.budget_bytes is None else request.budget_bytes
-        count = len(model.layers) + 1 if request.gpu_layers == -1 else request.gpu_layers or 0
-        placement = layer_placement(model, count)
-    else:
-        budget = (
-            stored.conditions.budget_bytes if stored and request.budget_bytes is None else request.budget_bytes or 0
+    choice = _choice(model, request, _by_layers(model, request), left, device)
+    if choice.hot_bytes <= left:
+        return choice
+    if not fitted:
+        raise _too_large(choice, "Offload fewer layers, or leave the choice to the solver.")
+    sizes = map(format_size, (choice.hot_bytes, left))
+    log.warning("These layers need %s, and the GPU has %s free, so a smaller plan is solved.", *sizes)
+    return _solved(model, request, budget, device, None, threads)
+
+
+def load_placed(model: Description, choice: Choice, threads: int | None) -> tuple[Choice, Transformer]:
+    """The choice that held, which is a lesser one if the GPU fails its check or has too little memory."""
+    while True:
+        try:
+            choice = trial.trusted(model, choice, threads) if choice.device == "cuda" else choice
+            return choice, devices.load_choice(model, choice, threads)
+        except GpuMemoryError as error:
+            budget = min(error.free_bytes, choice.hot_bytes * 7 // 8) // _FREE_STEP * _FREE_STEP
+        log.warning(
+            "The GPU has no room for the %s that was planned, so a plan is solved for %s.",
+            *map(format_size, (choice.hot_bytes, budget)),
         )
-        placement = _plan_for(
-            model, Conditions.of(model, budget, device, request.draft), stored, threads
-        ).solution.placement
-    budget = budget_left(budget, request.draft.nbytes if request.draft else 0, device)
+        choice = _solved(model, Request(), budget, "cuda", None, threads)
+
+
+def _usable_device(request: Request, asked: str | None) -> str | None:
+    """`asked` names the placement, if the user gave one."""
+    if request.hot_device == "cpu":
+        if not asked:
+            log.warning("There is no plan and no VRAM budget, so nothing goes to the hot device.")
+            return None
+        return "interpreter" if devices.interpreting() and not devices.why_no_triton() else "cpu"
+    if (reason := devices.why_no_gpu()) is None:
+        return "cuda"
+    if request.hot_device == "cuda":
+        raise HybridError(f"The hot device cannot be cuda: {reason}. Leave --hot-device out to run on the CPU.")
+    if asked:
+        log.warning("%s needs a GPU, but %s. Everything runs on the CPU, with the same results.", asked, reason)
+    elif reason != devices.NO_DRIVER:
+        log.warning("No GPU is used, since %s. Everything runs on the CPU, with the same results.", reason)
+    return None
+
+
+def _free_budget() -> int:
+    """The context exists by now. Its share of the budget is thus left over, for the desktop's needs."""
+    return devices.open_device("cuda").free_and_total_bytes()[0] // _FREE_STEP * _FREE_STEP
+
+
+def _by_layers(model: Description, request: Request) -> Placement:
+    everything, experts = len(model.layers) + 1, request.cpu_expert_layers or 0
+    if experts and not any(layer.ffn.router for layer in model.layers):
+        log.warning("%s has no experts to keep on the CPU.", model.file.path.name)
+    layers = everything if request.gpu_layers is None or request.gpu_layers == -1 else request.gpu_layers
+    return layer_placement(model, layers, everything if experts == -1 else experts)
+
+
+def _solved(
+    model: Description, request: Request, budget: int, device: str, stored: Plan | None, threads: int | None
+) -> Choice:
+    conditions = Conditions.of(model, budget, device, request.draft)
+    placement = _plan_for(model, conditions, stored, threads).solution.placement
+    choice = _choice(model, request, placement, budget - conditions.draft_bytes, device)
+    if choice.hot_bytes > choice.budget_bytes:
+        raise _too_large(choice, "Run `hybrid split` again.")
+    if not choice.device:
+        size = format_size(choice.budget_bytes)
+        log.warning("A budget of %s holds nothing that is worth moving, so everything runs on the CPU.", size)
+    return choice
+
+
+def _too_large(choice: Choice, fix: str) -> HybridError:
+    size, budget = format_size(choice.hot_bytes), format_size(choice.budget_bytes)
+    return HybridError(f"This placement needs {size}, and the budget is {budget}. {fix}")
+
+
+def _choice(model: Description, request: Request, placement: Placement, budget: int, device: str) -> Choice:
     if request.cold_neurons:
         placement = replace(placement, hot_units=all_cold(model).hot_units)
-    size = planned_bytes(model, placement, budget, device)
-    if size > budget:
-        fix = (
-            "Offload fewer layers, or leave the choice to the solver."
-            if request.by_layers
-            else "Run `hybrid split` again."
-        )
-        raise HybridError(f"This placement needs {format_size(size)}, and the budget is {format_size(budget)}. {fix}")
-    if not size:
-        log.warning(
-            "A budget of %s holds nothing that is worth moving, so everything runs on the CPU.", format_size(budget)
-        )
-    return Choice(placement, device if size else None, budget, size)
+    size, stream_from = planned_bytes(model, placement, budget, device), None
+    if size and device != "cpu":
+        profile = stored_profile(model) if needs_profile(model) and not model.options.dense else None
+        frequencies = profile.frequencies if profile else account.dense_frequencies(model)
+        stream_from = account.stream_from(model, placement, frequencies, account.room(model, budget), stored_rates())
+    return Choice(placement, device if size else None, budget, size, stream_from)
 
 
 def _plan_for(model: Description, conditions: Conditions, stored: Plan | None, threads: int | None) -> Plan:
@@ -103,7 +167,8 @@ def _plan_for(model: Description, conditions: Conditions, stored: Plan | None, t
 
     def path() -> Path:
         profile = profile_path(model.file)
-        return derived_plan_path(model, conditions, str(profile.stat().st_mtime_ns) if profile.exists() else "")
+        stamp = (profile.stat().st_mtime_ns if profile.exists() else 0, stored_rates().hardware)
+        return derived_plan_path(model, conditions, repr(stamp))
 
     with suppress(HybridError):  # one that is missing or damaged is solved again
         return load_plan(path(), model)

@@ -6,8 +6,8 @@ from numbers import Integral
 
 import numpy as np
 
-from hybrid.engine.devices import load_transformer
-from hybrid.engine.placing import Choice
+from hybrid.engine.devices import Choice
+from hybrid.engine.placing import load_placed
 from hybrid.errors import HybridError
 from hybrid.kernels.arithmetic import ceil_div
 from hybrid.kernels.interface import Floats
@@ -15,7 +15,6 @@ from hybrid.model.description import Description
 from hybrid.offline import account
 from hybrid.text.tokenizer import Tokenizer
 
-_LARGEST_BATCH = 512  # a larger one is no faster, and its buffers grow with it
 _LOGITS_AT_ONCE = 128
 _MOST_CHARACTERS_A_TOKEN = 64
 
@@ -24,19 +23,16 @@ class Session:
     """Any sequence can be asked for at any time. What it shares with the cached one is not computed again."""
 
     def __init__(self, model: Description, choice: Choice, threads: int | None) -> None:
+        choice, self.transformer = load_placed(model, choice, threads)
         self.model, self.choice = model, choice
-        self._batch = min(model.options.batch, _LARGEST_BATCH)
-        self._logits_at_once = min(self._batch, _LOGITS_AT_ONCE)
-        hot = None
-        if choice.device:
-            from hybrid.kernels.reference.backend import TorchBackend
-
-            scratch = account.scratch(model, choice.budget_bytes)
-            hot, self._batch = TorchBackend(choice.device, scratch.tile), min(self._batch, scratch.batch)
-            outputs = ceil_div(scratch.batch, account.TOKENS_PER_OUTPUT) if choice.placement.hot_output else self._batch
-            self._logits_at_once = min(self._logits_at_once, outputs)
-        self.transformer = load_transformer(
-            model, threads, choice.placement, hot, choice.hot_bytes if choice.device == "cpu" else 0
+        self._batch = outputs = min(model.options.batch, account.LARGEST_BATCH)
+        if choice.device == "cpu":
+            batch = account.scratch(model, choice.budget_bytes).batch
+            self._batch, outputs = min(self._batch, batch), ceil_div(batch, account.TOKENS_PER_OUTPUT)
+        elif choice.device:
+            self._batch, outputs = account.room(model, choice.budget_bytes)[:2]
+        self._logits_at_once = min(
+            self._batch, _LOGITS_AT_ONCE, outputs if choice.placement.hot_output else self._batch
         )
         self._cached: list[list[int]] = [[] for _ in range(model.options.slots)]
         self._lock = threading.Lock()
@@ -78,8 +74,9 @@ class Session:
 
     def frequencies(self) -> account.Frequencies:
         """Over all tokens so far."""
-        counted = zip(self.transformer.layers, self.transformer.ffn_tokens, strict=True)
-        return [layer.reads() / max(int(tokens), 1) for layer, tokens in counted]
+        with self._lock:  # the counts of a GPU are downloaded, which must not cut into a pass
+            counted = zip(self.transformer.layers, self.transformer.ffn_tokens, strict=True)
+            return [layer.reads() / max(int(tokens), 1) for layer, tokens in counted]
 
     def active_share(self) -> float:
         """The share of FFN neurons that the selectors have kept."""

@@ -64,13 +64,13 @@ class Drafting:
     gpu_layers: int
     lookup: bool
 
-    @property
-    def share(self) -> DraftShare | None:
+    def share(self, device: str) -> DraftShare | None:
         """What the draft model takes of the budget. The CUDA context is on the other model's account."""
         if self.model is None:
             return None
         placement = layer_placement(self.model, len(self.model.layers) + 1 if self.gpu_layers < 0 else self.gpu_layers)
-        return DraftShare(self.model.file, planned_bytes(self.model, placement, MAX_SIZE, "cpu"))
+        back_end = "cpu" if device == "cpu" else "interpreter"  # Triton's bytes, with no context
+        return DraftShare(self.model.file, planned_bytes(self.model, placement, MAX_SIZE, back_end))
 
 
 class Speculation:
@@ -81,11 +81,13 @@ class Speculation:
         self._vocabulary, self._lookup = target.vocabulary, drafting.lookup
         self._costs = Costs(target, drafting.model, drafting.most)
         self.request, self.session = request, None
-        if drafting.model and (share := drafting.share):
+        if drafting.model:
             choice = Choice(all_cold(drafting.model))
             if drafting.gpu_layers:
                 own = Request(request.hot_device, gpu_layers=drafting.gpu_layers)
                 choice = choose_placement(drafting.model, own, threads)
+            share = drafting.share(choice.device or "cpu")
+            assert share is not None
             if choice.device and request.budget_bytes is not None:
                 budget_left(request.budget_bytes, share.nbytes, choice.device)
             self.request = replace(request, draft=share if choice.device else share._replace(nbytes=0))

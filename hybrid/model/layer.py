@@ -6,6 +6,7 @@ import numpy as np
 
 from hybrid.kernels.interface import Array, Backend, Ids, Loaded, Selection
 from hybrid.model.description import Description, LayerDescription
+from hybrid.model.link import Link, PlainLink
 
 _LARGEST_ROTATION = 128
 
@@ -16,6 +17,7 @@ class Tokens(NamedTuple):
     places: Array  # int32 [tokens, (slot, position)]
     positions: Array  # int32 [tokens, 1]
     turns: list[Array]  # for each of the model's RoPEs
+    stream: bool = False  # they are so many that cold weights had better go to the hot device
 
 
 class Part(NamedTuple):
@@ -24,23 +26,25 @@ class Part(NamedTuple):
     neurons: Loaded
 
 
-def move(array: Array | None, source: Backend, target: Backend) -> Array:
-    """The only way between devices. It waits for the source."""
-    return array if array is None or source is target else target.upload(source.download(array))
-
-
 class Layer:
     def __init__(
-        self, model: Description, layer: LayerDescription, home: Backend, units: list[tuple[Backend, Ids]]
+        self,
+        model: Description,
+        layer: LayerDescription,
+        home: Backend,
+        units: list[tuple[Backend, Ids]],
+        link: Link | None = None,
     ) -> None:
         """`units` says which of the FFN's units each device holds, the hot device first."""
         self.description, self.home, self._model = layer, home, model
+        self._link = link or PlainLink()
         self._norms = {role: home.load_norm(norm) for role, norm in layer.norms.items()}
         self._qkv, self._attention_out = [home.load_linear(m) for m in layer.qkv], home.load_linear(layer.attention_out)
         self._cache = home.new_cache(layer.attention, layer.sinks)
         self._selector = [home.load_linear(linear) for linear in layer.ffn.selector_matrices]
         self._bias = None if layer.ffn.bias is None else home.upload(layer.ffn.bias[None])
         self.parts = [Part(device, ids, device.load_ffn(layer.ffn.weights, ids)) for device, ids in units if len(ids)]
+        self.streamed: Part | None = None  # stands for all parts at once. Its ids are those of the cold units
 
     def run(self, x: Array, tokens: Tokens, rows: Array | None = None) -> Array:
         """Add the layer's output to x. Given `rows`, only those tokens go on after attention."""
@@ -48,11 +52,12 @@ class Layer:
         attended = self.attention(x, tokens)
         if rows is not None:
             x, attended, positions = (home.take(array, rows) for array in (x, attended, positions))
+            self._link.keep(x, attended, positions)
         early = self.route(x) if architecture.early_router else None
         if not architecture.parallel:
             self._add(x, attended, "attention_out")
         normed = self.ffn_input(x)
-        output = self.feed_forward(normed, early or self.select(x, normed), positions)
+        output = self.feed_forward(normed, early or self.select(x, normed), positions, tokens.stream and rows is None)
         if architecture.parallel:
             self._add(x, attended, "attention_out")
         self._add(x, output, "ffn_out")
@@ -96,18 +101,18 @@ class Layer:
             self.home.relu(low_rank)
         return Selection(scores=self.home.project(low_rank, self._selector[1])[0])
 
-    def feed_forward(self, x: Array, selection: Selection, positions: Array) -> Array:
-        home = self.home
+    def feed_forward(self, x: Array, selection: Selection, positions: Array, stream: bool = False) -> Array:
+        home, link = self.home, self._link
+        parts = [self.streamed] if stream and self.streamed else self.parts
         if self.description.ffn.keeps_first_position:
             selection = selection._replace(positions=positions)
-        inputs = [[move(array, home, part.device) for array in (x, *selection)] for part in self.parts]
-        # The hot part is launched first, so that the GPU works while the CPU does.
+        inputs = [link.move([x, *selection], home, part.device) for part in parts]
+        # Both parts are queued before either is waited for, so that the GPU works while the CPU does.
         shares = [
             part.device.ffn(part.neurons, mine[0], Selection(*mine[1:]))
-            for part, mine in zip(self.parts, inputs, strict=True)
+            for part, mine in zip(parts, inputs, strict=True)
         ]
-        cold_first = reversed(list(zip(shares, self.parts, strict=True)))
-        output = home.total([move(share, part.device, home) for share, part in cold_first])
+        output = home.total([link.move([s], part.device, home)[0] for s, part in zip(shares, parts, strict=True)])
         if self._bias is not None:
             home.add(output, self._bias)
         return output
@@ -121,6 +126,6 @@ class Layer:
         """[matrices, units]: for how many tokens each unit's gate, up and down weights have been read."""
         weights = self.description.ffn.weights
         reads = np.zeros((len(weights.matrices), weights.units), np.int64)
-        for part in self.parts:
-            reads[:, part.unit_ids] = part.device.reads(part.neurons)
+        for part in [*self.parts, self.streamed] if self.streamed else self.parts:
+            reads[:, part.unit_ids] += part.device.reads(part.neurons)
         return reads

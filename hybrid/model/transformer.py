@@ -1,14 +1,15 @@
 """The forward pass, written once for every device and placement."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.kernels.interface import Array, Backend, Floats, Ids, bad_weights
 from hybrid.model.description import Description
-from hybrid.model.layer import Layer, Tokens, move
+from hybrid.model.layer import Layer, Tokens
+from hybrid.model.link import Link, PlainLink
 from hybrid.model.rope import RopeTable
 from hybrid.report import progress
 from solver import Placement
@@ -41,8 +42,16 @@ class _Ending(NamedTuple):
 
 
 class Transformer:
-    def __init__(self, model: Description, placement: Placement, cold: Backend, hot: Backend | None = None) -> None:
-        self.model, self._cold = model, cold
+    def __init__(
+        self,
+        model: Description,
+        placement: Placement,
+        cold: Backend,
+        hot: Backend | None = None,
+        link: Link | None = None,
+    ) -> None:
+        self.model, self._link = model, link or PlainLink()
+        self.stream_from: int | None = None  # a batch of this many tokens uses the layers' streamed parts
         self.layers: list[Layer] = []
         hot = hot or cold
         with progress("Loading", len(model.layers) + 1) as advance:
@@ -52,7 +61,7 @@ class Transformer:
                 is_hot = np.zeros(layer.ffn.weights.units, bool)
                 is_hot[hot_ids] = True
                 units: list[tuple[Backend, Ids]] = [(hot, np.flatnonzero(is_hot)), (cold, np.flatnonzero(~is_hot))]
-                self.layers.append(Layer(model, layer, hot if trunk_is_hot else cold, units))
+                self.layers.append(Layer(model, layer, hot if trunk_is_hot else cold, units, self._link))
                 advance(1)
             self._head = hot if placement.hot_output else cold
             self._output_norm, self._output = (
@@ -85,15 +94,19 @@ class Transformer:
         inputs = [embed(model, tokens, positions), rows, places, places[:, 1:], *(r.at(positions) for r in self._ropes)]
         ending = _Ending(len(rows), every_ffn or list(outputs) == list(everyone), bool(outputs))
 
-        def run(x: Array, *uploaded: Array) -> Array:
-            return self._run(x, {self.layers[0].home: uploaded}, inputs[1:], ending)
+        home, key = self.layers[0].home, (len(tokens), ending)
+
+        def alone(x: Array, *rest: Array) -> Array:
+            return self._run(x, {home: rest}, *key)[1]
+
+        def together() -> tuple[Backend, Array]:
+            x, *rest = self._link.inputs(home)
+            return self._run(x, {home: rest}, *key)
 
         try:
-            if len(self._devices) == 1:
-                logits = self._head.replay((len(tokens), ending), run, inputs)
-            else:
-                result = run(*map(self.layers[0].home.upload, inputs))
-                logits = (self._head if outputs else self.layers[-1].home).download(result)
+            logits = (
+                home.replay(key, alone, inputs) if len(self._devices) == 1 else self._link.run(key, together, inputs)
+            )
         except BaseException:
             for device in self._devices:
                 device.discard()
@@ -107,25 +120,26 @@ class Transformer:
         return logits
 
     def _run(
-        self, x: Array, uploaded: dict[Backend, Sequence[Array]], inputs: list[NDArray[Any]], ending: _Ending
-    ) -> Array:
-        here = self.layers[0].home
+        self, x: Array, uploaded: dict[Backend, Sequence[Array]], count: int, ending: _Ending
+    ) -> tuple[Backend, Array]:
+        here, link = self.layers[0].home, self._link
+        stream = self.stream_from is not None and count >= self.stream_from
         for layer in self.layers:
-            x, here = move(x, here, layer.home), layer.home
+            (x,), here = link.move([x], here, layer.home, lasting=True), layer.home
             self._begin(layer.description.name)
             if here not in uploaded:
-                uploaded[here] = [here.upload(array) for array in inputs]
+                uploaded[here] = link.inputs(here, first=1)
             rows, places, positions, *turns = uploaded[here]
-            tokens, last = Tokens(places, positions, turns), layer is self.layers[-1]
+            tokens, last = Tokens(places, positions, turns, stream), layer is self.layers[-1]
             if last and not ending.rows:
                 layer.attention(x, tokens)  # for its keys and values alone
             else:
                 x = layer.run(x, tokens, rows if last and not ending.all_rows else None)
         if not ending.logits:
-            return rows
-        x = move(x, here, self._head)
+            return here, rows
+        (x,) = link.move([x], here, self._head, lasting=True)
         self._begin("the output layer")
-        return self._head.project(self._head.norm(x, self._output_norm), self._output)[0]
+        return self._head, self._head.project(self._head.norm(x, self._output_norm), self._output)[0]
 
     def _begin(self, where: str) -> None:
         for device in self._devices:

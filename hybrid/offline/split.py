@@ -18,10 +18,16 @@ def planned_bytes(model: Description, placement: Placement, budget_bytes: int, d
     )
 
 
-def layer_placement(model: Description, gpu_layers: int) -> Placement:
-    """Whole layers from the end, as in llama.cpp, where the output matrix counts as the last layer."""
+def layer_placement(model: Description, gpu_layers: int, cpu_expert_layers: int = 0) -> Placement:
+    """Whole layers from the end, as in llama.cpp, where the output matrix counts as the last layer.
+
+    The experts of the first `cpu_expert_layers` layers stay on the CPU.
+    """
     trunks = tuple(index > len(model.layers) - gpu_layers for index in range(len(model.layers)))
-    units = tuple(np.arange(layer.ffn.weights.units * hot) for layer, hot in zip(model.layers, trunks, strict=True))
+    units = tuple(
+        np.arange(layer.ffn.weights.units if hot and not (layer.ffn.router and index < cpu_expert_layers) else 0)
+        for index, (layer, hot) in enumerate(zip(model.layers, trunks, strict=True))
+    )
     return Placement(trunks, units, gpu_layers > 0)
 
 

@@ -1,0 +1,162 @@
+"""Tries a GPU before it is trusted: whether its bits are the CPU's, and how fast both are."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid.engine import devices
+from hybrid.engine.devices import Choice, load_choice, load_transformer
+from hybrid.errors import HybridError
+from hybrid.kernels.cuda.room import MATVEC_TOKENS, RECORDED_TOKENS, GpuMemoryError
+from hybrid.model.description import Description
+from hybrid.model.options import Options
+from hybrid.model.transformer import Transformer, all_cold
+from hybrid.offline import account
+from hybrid.offline.rates import Rates, save_rates, stored_rates
+from hybrid.offline.synthetic import Shape, synthetic_model
+from hybrid.report import log
+from hybrid.storage import atomic_write, cache_folder, cache_root
+from solver import Placement
+
+MEASURING_BYTES = 1 << 30  # the budget that measuring keeps within
+_MEASURED = Shape(1, 4096, 4, 4, 28672, 256)  # 200 MB, nearly all FFN, which outgrows a CPU's or a GPU's caches
+_LONG = RECORDED_TOKENS + 1
+
+
+class Verdict(NamedTuple):
+    kernels: bool
+    graphs: bool
+    reason: str = ""  # for what failed
+
+
+def _sample(model: Description, choice: Choice) -> tuple[Description, Choice, str]:
+    """One layer of each kind and placement, and the last. That needs the kernels that the whole model needs."""
+    placement, kinds = choice.placement, dict[str, int]()
+    for index, layer in enumerate(model.layers):
+        hot, weights = len(placement.hot_units[index]), layer.ffn.weights
+        matrices = [(m.weight.type, m.weight.shape) for m in (*layer.trunk_matrices, *weights.matrices)]
+        where = (bool(placement.hot_trunks[index]), hot > 0, hot < weights.units, index + 1 == len(model.layers))
+        kinds.setdefault(repr((matrices, layer.attention, layer.ffn.selector, where)), index)
+    chosen = list(kinds.values())
+    trunks, units = (tuple(values[i] for i in chosen) for values in (placement.hot_trunks, placement.hot_units))
+    stream_from = choice.stream_from and _LONG
+    return (
+        replace(model, layers=[model.layers[i] for i in chosen]),
+        replace(choice, placement=Placement(trunks, units, placement.hot_output), stream_from=stream_from),
+        repr((model.name, model.output.weight.type, bool(placement.hot_output), stream_from, *kinds)),
+    )
+
+
+def _logits(transformer: Transformer, batches: list[int]) -> bytes:
+    found, start, model = [], 0, transformer.model
+    for count in batches:
+        positions = np.arange(start, start + count) % model.context
+        found.append(transformer.forward((positions * 7919 % model.vocabulary).tolist(), positions, [count - 1]))
+        start += count
+    return np.concatenate(found).tobytes()
+
+
+def self_check(model: Description, choice: Choice, threads: int | None) -> Verdict:
+    """Both sizes of batch, and then one token as it is recorded, captured and replayed."""
+    model, choice, _ = _sample(model, choice)
+    most = min(account.room(model, choice.budget_bytes).batch, model.context)
+    batches = [min(count, most) for count in (_LONG, MATVEC_TOKENS + 1, 1, 1, 1)]
+    expected, reasons = _logits(load_transformer(model, threads), batches), []
+    for graphs in (True, False):
+        try:
+            if _logits(load_choice(model, replace(choice, graphs=graphs), threads), batches) == expected:
+                return Verdict(True, graphs, *reasons)
+            reasons = ["its logits differ from the CPU's"]
+        except GpuMemoryError:
+            raise
+        except Exception as error:  # from Triton, its compilers or the driver; or a fault that the CPU did not see
+            reasons = [f"{type(error).__name__}: {' '.join(str(error).split())[-300:].rstrip('.')}"]
+    return Verdict(False, False, *reasons)
+
+
+def trusted(model: Description, choice: Choice, threads: int | None) -> Choice:
+    """`choice`, or what is left of it after the self-check. A pass is remembered until something changes."""
+    sources = b"".join(path.read_bytes() for path in sorted((Path(__file__).parents[1] / "kernels").rglob("*.py")))
+    setting = (devices.open_device("cuda").name, devices.driver_version(), version("torch"), _triton_version())
+    name = hashlib.sha256(repr((setting, _sample(model, choice)[2])).encode() + sources).hexdigest()[:32]
+    if (cache_root() / "checks" / name).exists():
+        return choice
+    log.info("Compiling kernels for this GPU, and comparing its bits with the CPU's. That is done once.")
+    verdict = self_check(model, choice, threads)
+    if not verdict.kernels:
+        log.warning("The GPU failed its self-check (%s). Everything runs on the CPU.", verdict.reason)
+        return Choice(all_cold(model))
+    if not verdict.graphs:
+        log.warning("CUDA graphs failed the self-check (%s). The GPU runs without them, more slowly.", verdict.reason)
+        return replace(choice, graphs=False)
+    with suppress(HybridError), atomic_write(cache_folder("checks") / name):  # or else it is checked again
+        pass
+    return choice
+
+
+def _triton_version() -> str:
+    import triton
+
+    return str(triton.__version__)
+
+
+def _seconds(work: Callable[[], object], repeats: int) -> float:
+    """The median, after one run to compile and one to capture."""
+    times = []
+    for _ in range(2 + repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times[2:]))
+
+
+def _pass_seconds(transformer: Transformer, tokens: int, repeats: int) -> float:
+    return _seconds(lambda: transformer.forward([0] * tokens, np.arange(tokens), [], every_ffn=True), repeats)
+
+
+def measure_rates(threads: int | None, gpu: bool, shape: Shape = _MEASURED, tokens: int = 64) -> Rates:
+    """By running one synthetic layer of Q4_0. Without `gpu`, its figures stay nominal."""
+    model = synthetic_model(shape, Options(context=tokens))
+    matrices = [linear.weight for linear in model.matrices[1:]]
+    nbytes, products = sum(m.nbytes for m in matrices), tokens * sum(m.rows * m.width for m in matrices)
+
+    def speeds(transformer: Transformer) -> tuple[float, float]:
+        return nbytes / _pass_seconds(transformer, 1, 9), products / _pass_seconds(transformer, tokens, 1)
+
+    cpu_bytes, cpu_products = speeds(load_transformer(model, threads))
+    rates = Rates(cpu_bytes_per_second=cpu_bytes, cpu_products_per_second=cpu_products)
+    if not gpu:
+        return rates
+    units = np.arange(model.layers[0].ffn.weights.units)
+    whole = Choice(Placement((True,), (units,), True), "cuda", MEASURING_BYTES)
+    gpu_bytes, gpu_products = speeds(load_choice(model, whole, threads))
+    streaming = replace(whole, placement=Placement((True,), (units[:0],), True), stream_from=_LONG)
+    transformer = load_choice(model, streaming, threads)
+    hot, x = transformer.layers[0].home, np.zeros((1, shape.width), np.float32)
+    streamed = account.streamed_bytes(model.layers[0].ffn.weights, len(units), account.room(model, MEASURING_BYTES))
+    return replace(
+        rates,
+        gpu=devices.open_device("cuda").name,
+        gpu_bytes_per_second=gpu_bytes,
+        gpu_products_per_second=gpu_products,
+        stream_bytes_per_second=streamed / _pass_seconds(transformer, _LONG, 1),
+        transfer_seconds=_seconds(lambda: hot.replay("there and back", lambda array: array, [x]), 99) / 2,
+    )
+
+
+def measure_once(budget_bytes: int, threads: int | None) -> None:
+    """So that the first plan for a GPU is solved with its own figures."""
+    if budget_bytes < MEASURING_BYTES or stored_rates().gpu == devices.open_device("cuda").name:
+        return
+    log.info("Measuring this machine's bandwidths. That is done once; `hybrid doctor` does it again.")
+    try:
+        save_rates(measure_rates(threads, gpu=True))
+    except Exception as error:  # if the GPU is at fault, the self-check says how
+        log.warning("The bandwidths were not measured (%s), so nominal ones are used.", type(error).__name__)

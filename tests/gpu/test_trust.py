@@ -1,0 +1,164 @@
+"""What happens on a machine with a GPU: fitting, running out of memory, the self-check and measuring."""
+
+import logging
+import sys
+from dataclasses import astuple, replace
+
+import numpy as np
+import pytest
+
+from hybrid.cli.doctor import doctor
+from hybrid.engine import devices, trial
+from hybrid.engine.devices import Choice
+from hybrid.engine.placing import Request, choose_placement
+from hybrid.engine.session import Session
+from hybrid.errors import HybridError
+from hybrid.kernels.cuda.device import Copy
+from hybrid.model.options import Options
+from hybrid.model.transformer import all_cold
+from hybrid.offline import account
+from hybrid.offline.rates import Rates, save_rates, stored_rates
+from hybrid.offline.split import layer_placement
+from hybrid.offline.synthetic import RELU_7B, Shape, synthetic_model
+from solver import Placement
+from tests.gpu.conftest import ON_GPU, StandIn
+
+pytestmark = [
+    pytest.mark.skipif(ON_GPU, reason="these pretend to have a GPU"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
+MIB = 1 << 20
+DENSE_7B = replace(RELU_7B, rank=0)
+
+
+class Pretence:
+    """Stands in for the driver. `make` builds each device that is opened."""
+
+    def __init__(self):
+        self.free_bytes, self.make, self.opened = 8 << 30, lambda graphs: StandIn(), 0
+
+    def open(self, name, graphs=True):
+        device = self.make(graphs)
+        device.free_bytes, self.opened = self.free_bytes, self.opened + 1
+        device.free_and_total_bytes = lambda: (self.free_bytes, 8 << 30)
+        return device
+
+
+@pytest.fixture
+def card(monkeypatch, caplog):
+    pretence = Pretence()
+    monkeypatch.setattr(devices, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(devices, "driver_version", lambda: 1)
+    monkeypatch.setattr(devices, "open_device", pretence.open)
+    save_rates(Rates(StandIn().name))
+    caplog.set_level(logging.INFO, "hybrid")
+    return pretence
+
+
+def small():
+    """The output layer and the first layer's FFN are hot, which takes few launches."""
+    model = synthetic_model(Shape(2, 32, 1, 1, 32, 40, 32), Options(context=16, batch=2))
+    return model, Choice(Placement((False, False), (np.arange(1), np.arange(0)), True), "cuda", 1 << 30, 400 * MIB)
+
+
+def test_with_no_budget_the_plan_fits_the_free_memory(card, caplog):
+    model, card.free_bytes = synthetic_model(DENSE_7B, Options(context=512)), 3000 * MIB
+    choice = choose_placement(model, Request(), 1)
+    assert choice.device == "cuda" and 2800 * MIB < choice.hot_bytes <= choice.budget_bytes == 2944 * MIB
+    assert "2.88 GiB that is free" in caplog.text
+
+
+def test_too_many_layers_are_an_error_with_a_budget_and_a_smaller_plan_without(card, caplog):
+    model, card.free_bytes = synthetic_model(DENSE_7B, Options(context=512)), 2048 * MIB
+    with pytest.raises(HybridError, match="Offload fewer layers"):
+        choose_placement(model, Request(budget_bytes=2048 * MIB, gpu_layers=99), 1)
+    assert 0 < choose_placement(model, Request(gpu_layers=99), 1).hot_bytes <= 2048 * MIB
+    assert "a smaller plan is solved" in caplog.text
+    assert choose_placement(model, Request(gpu_layers=5), 1).placement == layer_placement(model, 5)
+
+
+def test_out_of_memory_at_load_gives_a_smaller_plan(card, caplog, monkeypatch):
+    model = synthetic_model(replace(DENSE_7B, layers=6, vocabulary=64), Options(context=64, batch=8))
+    choice = choose_placement(model, Request(budget_bytes=4 << 30), 1)
+    card.free_bytes, card.make = 600 * MIB, lambda graphs: StandIn(execute=False)
+    monkeypatch.setattr(trial, "trusted", lambda model, choice, threads: choice)
+    monkeypatch.setattr(devices, "load_transformer", lambda *arguments: None)  # the allocation comes before this
+    held = Session(model, choice, 1).choice
+    assert held.device == "cuda" and 0 < held.hot_bytes <= 600 * MIB < choice.hot_bytes
+    assert "The GPU has no room" in caplog.text
+
+
+def test_a_passed_self_check_is_remembered(card, caplog):
+    model, choice = small()
+    assert Session(model, choice, 1).choice == choice and "comparing its bits" in caplog.text
+    caplog.clear()
+    assert Session(model, choice, 1).choice == choice and not caplog.text
+
+
+class OneBitOff(StandIn):
+    def run_to(self, count):
+        downloads = [c.target for c in self._waiting if isinstance(c, Copy) and len(c.target) == 16 + 4 * 40]
+        super().run_to(count)
+        for logits in downloads:
+            logits[16] ^= 1
+
+
+class GraphsLoseALaunch(StandIn):
+    def capture(self, commands):
+        return super().capture([c for c in commands if isinstance(c, Copy) or c.kernel.__name__ != "norm"])
+
+
+class NoCompiler(StandIn):
+    def run(self, commands):
+        raise RuntimeError("Failed to find C compiler.")
+
+
+@pytest.mark.parametrize(
+    ("make", "device", "message"),
+    [
+        (lambda graphs: OneBitOff(), None, "failed its self-check (its logits differ from the CPU's)"),
+        (lambda graphs: NoCompiler(), None, "failed its self-check (RuntimeError: Failed to find C compiler)"),
+        (lambda graphs: GraphsLoseALaunch() if graphs else StandIn(), "cuda", "CUDA graphs failed the self-check"),
+    ],
+)
+def test_a_failed_self_check_falls_back_and_says_so(card, caplog, make, device, message):
+    (model, choice), card.make = small(), make
+    sessions = Session(model, choice, 1), Session(model, Choice(all_cold(model)), 1)
+    assert sessions[0].choice.device == device and message in caplog.text
+    for count in (1, 2, 3):
+        assert len({session.logits([3, 4, 5][:count])[0].tobytes() for session in sessions}) == 1
+
+
+def test_without_triton_auto_stays_on_the_cpu_and_says_why(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(devices, "why_no_gpu", devices.why_no_triton)
+    assert choose_placement(small()[0], Request(), 1).device is None and "Triton is not installed" in caplog.text
+    with pytest.raises(HybridError, match="cannot be cuda: Triton is not installed"):
+        choose_placement(small()[0], Request("cuda"), 1)
+
+
+def test_measured_rates_reach_the_solver(card, cache, caplog):
+    card.make = lambda graphs: StandIn(execute=False)
+    rates = trial.measure_rates(1, True, Shape(1, 32, 1, 1, 512, 8, 32))
+    assert all(a != b and a > 0 for a, b in zip(astuple(rates)[1:], astuple(Rates())[1:], strict=True))
+    save_rates(rates)
+    model = small()[0]
+    assert account.problem(model, account.dense_frequencies(model), 1 << 30, "cuda").hardware == rates.hardware
+    next((cache / "machines").iterdir()).write_text('{"gpu_bytes_per_second": -1}')
+    assert stored_rates() == Rates() and "is damaged" in caplog.text
+
+
+def test_doctor_reports_the_gpu_and_its_check(card, monkeypatch, capsys):
+    monkeypatch.setattr(trial, "measure_rates", lambda threads, gpu: Rates("a card", gpu_bytes_per_second=5e9))
+    monkeypatch.setattr(trial, "_LONG", 2)
+    monkeypatch.setattr(trial, "MATVEC_TOKENS", 0)
+    doctor(1)
+    printed = capsys.readouterr().out
+    assert "8.00 GiB of 8.00 GiB free" in printed and "passed: " in printed and "5.0 GB/s" in printed
+    assert stored_rates().gpu == "a card"
+
+
+def test_doctor_measures_the_cpu(hybrid_cli):
+    found = hybrid_cli.json("doctor", "-t", 1)
+    assert found["threads"] == 1 and found["gpu"] is None and found["why_no_gpu"]
+    assert 1e6 < found["rates"]["cpu_bytes_per_second"] < 1e12 and "gpu_bytes_per_second" not in found["rates"]
