@@ -45,7 +45,7 @@ def _sample(model: Description, choice: Choice) -> tuple[Description, Choice, st
         where = (bool(placement.hot_trunks[index]), hot > 0, hot < weights.units, index + 1 == len(model.layers))
         kinds.setdefault(repr((matrices, layer.attention, layer.ffn.selector, where)), index)
     chosen = list(kinds.values())
-    trunks, units = (tuple(values[i] for i in chosen) for values in (placement.hot_trunks, placement.hot_units))
+    trunks, units = tuple(placement.hot_trunks[i] for i in chosen), tuple(placement.hot_units[i] for i in chosen)
     stream_from = choice.stream_from and _LONG
     return (
         replace(model, layers=[model.layers[i] for i in chosen]),
@@ -68,7 +68,7 @@ def self_check(model: Description, choice: Choice, threads: int | None) -> Verdi
     model, choice, _ = _sample(model, choice)
     most = min(account.room(model, choice.budget_bytes).batch, model.context)
     batches = [min(count, most) for count in (_LONG, MATVEC_TOKENS + 1, 1, 1, 1)]
-    expected, reasons = _logits(load_transformer(model, threads), batches), []
+    expected, reasons = _logits(load_transformer(model, threads), batches), list[str]()
     for graphs in (True, False):
         try:
             if _logits(load_choice(model, replace(choice, graphs=graphs), threads), batches) == expected:
