@@ -1,7 +1,7 @@
 """Tokens to text as they arrive, in whole characters and cut at a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hybrid.text.tokenizer import Tokenizer
 
@@ -11,11 +11,14 @@ class TextStream:
 
     `at_start` says that no text comes before these tokens, so a space that the tokenizer puts in
     front of a text is dropped, as in `Tokenizer.decode`. Empty stop strings are ignored.
+    Control tokens have no text, except those in `shown`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), at_start: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str] = (), at_start: bool = False, shown: Collection[int] = ()
+    ) -> None:
         self.stopped_by: str | None = None
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shown = tokenizer, shown
         self._stops = sorted(filter(None, [stop] if isinstance(stop, str) else stop), key=len)
         self._drop_space = at_start and tokenizer.adds_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -28,7 +31,7 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that this token makes certain, which may be none."""
-        piece = self._tokenizer.piece(token)
+        piece = self._tokenizer.piece(token, token in self._shown)
         if piece and self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
         return self._release(self._decoder.decode(piece), final=False)

@@ -1,7 +1,7 @@
 """Text to token ids and back, from a model file's metadata alone."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from hybrid.errors import HybridError
 from hybrid.formats.gguf_file import ModelFile
@@ -45,10 +45,18 @@ class Tokenizer:
         self._merger = merger
         self._space_eaters = _space_eaters(file, vocabulary)
 
-    def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = True) -> list[int]:
+    @property
+    def markers(self) -> dict[str, int]:
+        """The tokens that are matched whole before any merging, by their text."""
+        return {self._vocabulary.texts[token]: token for token in self._vocabulary.special_ids}
+
+    def encode(
+        self, text: str, *, add_bos: bool = True, parse_special: bool = True, restore: Callable[[str], str] = str
+    ) -> list[int]:
         """`add_bos` puts BOS first if the file asks for it and the text does not start with it.
 
         Without `parse_special`, a control token such as `<|im_end|>` in the text is spelt as plain text.
+        `restore` is applied to the text between markers, so any marker that it brings back is plain text too.
         """
         _check_unicode(text)
         tokens: list[int] = []
@@ -57,7 +65,7 @@ class Tokenizer:
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            for word in self._merger.words(" " + part if self.adds_space else part):
+            for word in self._merger.words(" " * self.adds_space + restore(part)):
                 if word not in known:
                     known[word] = self._merger.encode(word)
                 tokens += known[word]
@@ -69,6 +77,10 @@ class Tokenizer:
         """A turn of interactive mode. Markers stay plain text, and here PowerInfer too puts a space in front."""
         space = " " if self._spaces_typed_text else ""
         return self.encode(space + text, add_bos=False, parse_special=False)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Plain text from the middle of a longer one: no BOS, no space in front and no markers."""
+        return [token for word in self._merger.words(text) for token in self._merger.encode(word)]
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text that `ids` make from its start, so without the space that `encode` puts in front."""

@@ -1,0 +1,92 @@
+"""Holding a reply to a grammar, with llguidance."""
+
+import threading
+from collections.abc import Collection
+
+import llguidance
+import numpy as np
+from llguidance.gbnf_to_lark import gbnf_to_lark
+from numpy.typing import NDArray
+
+from hybrid.errors import HybridError
+from hybrid.text.tokenizer import Tokenizer
+
+
+class Constraint:
+    """How far one reply has come in its grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    @property
+    def complete(self) -> bool:
+        """Whether the grammar is satisfied and allows nothing more."""
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def mask(self, logits: NDArray[np.float32], banned: NDArray[np.int64]) -> NDArray[np.float32]:
+        """The logits, with -inf for each token that cannot come next."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        allowed[banned] = False
+        if not allowed.any():
+            raise HybridError("Every token that the grammar allows is banned. Remove ignore_eos or a logit bias.")
+        return np.where(allowed, logits, np.float32(-np.inf))
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise HybridError(f"The reply cannot follow its schema or grammar: {self._matcher.get_error():.300}")
+
+
+class Constraints:
+    """Compiles grammars for one vocabulary. Threads may share one."""
+
+    def __init__(self, tokenizer: Tokenizer, marker_ids: Collection[int]) -> None:
+        """A grammar must name a marker to allow it: free text and JSON strings hold none."""
+        self._tokenizer, self._marker_ids = tokenizer, set(marker_ids)
+        self._compiled: llguidance.LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def start(self, lark: str) -> Constraint:
+        with self._lock:  # it takes a moment, which a server without such requests need not spend
+            if self._compiled is None:
+                wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._marker_ids))
+                self._compiled = llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.end_ids))
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._compiled, lark, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise HybridError(f"The schema or grammar cannot be used: {matcher.get_error():.300}")
+        return Constraint(matcher)
+
+
+def from_gbnf(text: str) -> str:
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # the converter has no exception of its own
+        raise HybridError(f"The grammar is not valid GBNF: {error!s:.300}") from None
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance wants it."""
+
+    def __init__(self, tokenizer: Tokenizer, marker_ids: set[int]) -> None:
+        if not tokenizer.end_ids:
+            raise HybridError("This model has no token that ends a text, so it cannot follow a schema or grammar.")
+        self._tokenizer = tokenizer
+        self.eos_token_id, self.bos_token_id = min(tokenizer.end_ids), tokenizer.bos_id
+        pieces = [tokenizer.piece(token) for token in range(tokenizer.size)]
+        special = marker_ids | tokenizer.end_ids | {token for token, piece in enumerate(pieces) if not piece}
+        self.special_token_ids = sorted(special)
+        self.tokens = [b"<%d>" % token if token in special else piece for token, piece in enumerate(pieces)]
+        self._bytes = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
+
+    def __call__(self, text: str) -> list[int]:
+        tokens = self._tokenizer.encode_fragment(text)
+        if b"".join(self.tokens[token] for token in tokens) == text.encode():
+            return tokens
+        # SentencePiece reads its own space sign as a space.
+        return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]

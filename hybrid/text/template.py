@@ -1,0 +1,114 @@
+"""A model's chat template, run in Jinja's sandbox. Only the markers that the template writes become tokens."""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateSyntaxError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from hybrid.errors import HybridError
+from hybrid.formats.gguf_file import ModelFile
+from hybrid.report import log
+from hybrid.text.files import read_text
+from hybrid.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+_CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\n' }}"
+)
+_MOST_CHARACTERS = 1 << 24
+# Put inside a marker, it keeps the tokenizer from seeing one. It is printable, so that `repr` leaves it alone.
+_BREAK = "\U00013000"
+_BREAKS = re.compile(f"{_BREAK}({_BREAK}?)")
+# These belong in earlier replies: templates look for the first two, to leave out the reasoning.
+_REPLY_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>")
+
+
+class ChatTemplate:
+    def __init__(self, file: ModelFile, tokenizer: Tokenizer, path: Path | None = None) -> None:
+        """`path` holds a template to use instead of the model's."""
+        self.tokenizer = tokenizer
+        self.source = read_text(path) if path else file.get("tokenizer.chat_template", str, "")
+        self.tool_source = (not path and file.get("tokenizer.chat_template.tool_use", str, "")) or self.source
+        if not self.source:
+            log.warning(
+                "%s: there is no chat template, so chats use ChatML. Give one with --chat-template-file.",
+                path or file.path,
+            )
+            self.source = self.tool_source = _CHATML
+        # Other added tokens, such as runs of spaces, are ordinary text to the model.
+        self.markers = {
+            text: token
+            for text, token in tokenizer.markers.items()
+            if not tokenizer.piece(token) or (text.strip() and (text in self.source or text in self.tool_source))
+        }
+        self.stops = ["<|im_end|>"] if "<|im_end|>" in self.source and "<|im_end|>" not in self.markers else []
+        names = {token: text for text, token in self.markers.items()}
+        ids = {"bos_token": tokenizer.bos_id, "eos_token": file.get("tokenizer.ggml.eos_token_id", int, 2)}
+        self._constants = {name: "" if token is None else names.get(token, "") for name, token in ids.items()}
+        try:
+            self._plain, self._with_tools = _compile(self.source), _compile(self.tool_source)
+        except (TemplateSyntaxError, RecursionError, SyntaxError) as error:
+            raise HybridError(
+                f"{path or file.path}: the chat template is not valid Jinja: {error}. "
+                "Give another with --chat-template-file."
+            ) from None
+
+    def render(self, messages: list[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
+        """The prompt, for `encode`. Markers in the arguments are broken."""
+        everything = json.dumps([messages, tools, variables], ensure_ascii=False)
+        markers = [text for text in self.markers if len(text) > 1 and text in everything]
+        in_replies = [text for text in markers if text not in _REPLY_MARKERS]
+        values = _broken(dict(variables), markers) | self._constants
+        values["messages"] = [_broken(m, in_replies if m["role"] == "assistant" else markers) for m in messages]
+        values |= {"tools": _broken(tools, markers) or None, "add_generation_prompt": True}
+        pieces, length = [], 0
+        try:
+            for piece in (self._with_tools if tools else self._plain).generate(values):
+                pieces.append(piece)
+                if (length := length + len(piece)) > _MOST_CHARACTERS:
+                    _refuse(f"the prompt is longer than {_MOST_CHARACTERS} characters.")
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise HybridError(f"The chat template refuses these messages: {restored(str(error)):.500}") from None
+        return "".join(pieces)
+
+    def encode(self, rendered: str) -> list[int]:
+        return self.tokenizer.encode(rendered, restore=restored)
+
+
+def restored(rendered: str) -> str:
+    return _BREAKS.sub(r"\1", rendered)
+
+
+def _broken(value: Any, markers: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {_broken(key, markers): _broken(item, markers) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_broken(item, markers) for item in value]
+    if isinstance(value, str):
+        value = value.replace(_BREAK, 2 * _BREAK)
+        for marker in markers:
+            while marker in value:  # again, if it overlaps itself
+                value = value.replace(marker, marker[0] + _BREAK + marker[1:])
+    return value
+
+
+def _compile(source: str) -> Any:
+    """With the settings and helpers of transformers, which templates are written for."""
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    jinja.filters["tojson"] = lambda value, ensure_ascii=False, **style: json.dumps(
+        value, ensure_ascii=ensure_ascii, **style
+    )
+    jinja.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    # This tag marks the replies for training, and prints its body.
+    return jinja.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
