@@ -96,7 +96,8 @@ class Sampler:
                 raise HybridError(f"Cannot bias or ban token {token}: this model's ids are 0 to {vocabulary_size - 1}.")
         self._biased_ids = np.array(list(biases), np.int64)
         self._biases = np.array(list(biases.values()), np.float64)
-        if np.isinf(self._biases).sum() == vocabulary_size:
+        self.banned = self._biased_ids[np.isinf(self._biases)]
+        if len(self.banned) == vocabulary_size:
             raise HybridError("Every token is banned. Remove a logit bias of -inf.")
         self._penalises = settings.repeat_last_n != 0 and (
             settings.repeat_penalty != 1 or settings.frequency_penalty != 0 or settings.presence_penalty != 0
@@ -150,6 +151,16 @@ class Sampler:
             values = np.where(values > 0, values / settings.repeat_penalty, values * settings.repeat_penalty)
             logits[ids] = _saturated(values - (counts * settings.frequency_penalty + settings.presence_penalty))
         return logits
+
+
+def log_probabilities(logits: NDArray[np.float32], token: int, top: int) -> list[tuple[int, float]]:
+    """Ids with their log probabilities before any sampler: `token`, and then the `top` best, best first."""
+    gaps = float(logits.max()) - logits.astype(np.float64)
+    log_total = math.log(int(_weights(gaps).sum()) / _BEST_WEIGHT)
+    best = _top_k(logits, top) if top else np.arange(0)
+    ids = [token, *best[gaps[best].argsort(kind="stable")].tolist()]
+    # Rounding to float32 hides the last bit of the logarithm, which is the platform's.
+    return list(zip(ids, (0.0 - gaps[ids] - log_total).astype(np.float32).tolist(), strict=True))
 
 
 def _saturated(values: NDArray[np.floating]) -> NDArray[np.floating]:

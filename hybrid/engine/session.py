@@ -17,6 +17,7 @@ from hybrid.text.tokenizer import Tokenizer
 
 _LOGITS_AT_ONCE = 128
 _MOST_CHARACTERS_A_TOKEN = 64
+_FIX = "Shorten the prompt, or raise the context with -c."
 
 
 class Session:
@@ -36,6 +37,11 @@ class Session:
         )
         self._cached: list[list[int]] = [[] for _ in range(model.options.slots)]
         self._lock = threading.Lock()
+
+    @property
+    def pass_limits(self) -> tuple[int, int]:
+        """The most tokens, and the most rows of logits, that one pass has room for."""
+        return self._batch, self._logits_at_once
 
     def forget(self) -> None:
         with self._lock:
@@ -87,17 +93,24 @@ class Session:
         return float(kept / total)
 
 
+def check_length(model: Description, characters: int) -> None:
+    """Refuse a text that is too long even to count its tokens."""
+    if characters > max(_MOST_CHARACTERS_A_TOKEN * model.context, 1 << 20):
+        raise HybridError(
+            f"The prompt has {characters} characters, and the context holds {model.context} tokens. {_FIX}"
+        )
+
+
 def prompt_tokens(model: Description, tokenizer: Tokenizer, prompt: str | Sequence[int], spare: int = 0) -> list[int]:
     """The checked ids of a prompt that leaves `spare` positions of the context free."""
     room = f"the context holds {model.context}{', the reply included' if spare else ''}"
-    fix = "Shorten the prompt, or raise the context with -c."
-    if isinstance(prompt, str) and len(prompt) > max(_MOST_CHARACTERS_A_TOKEN * model.context, 1 << 20):
-        raise HybridError(f"The prompt has {len(prompt)} characters, and {room} tokens. {fix}")  # too long to count
+    if isinstance(prompt, str):
+        check_length(model, len(prompt))
     tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
     if len(tokens) == 0:
         raise HybridError("The prompt is empty, and this model has no BOS token to start from. Give some text.")
     if len(tokens) + spare > model.context:
-        raise HybridError(f"The prompt has {len(tokens)} tokens, and {room}. {fix}")
+        raise HybridError(f"The prompt has {len(tokens)} tokens, and {room}. {_FIX}")
     for token in tokens:
         if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < model.vocabulary:
             raise HybridError(f"There is no token {token!r:.40}: this model's ids are 0 to {model.vocabulary - 1}.")
