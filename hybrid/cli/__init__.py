@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from hybrid.cli import bench, doctor, files, inspection, perplexity, placement, run, train
+from hybrid.cli import bench, chat, doctor, files, inspection, perplexity, placement, run, serve, train
 from hybrid.cli.console import clean_stops, prepare_streams, write
 from hybrid.cli.options import with_groups
 from hybrid.cli.parsing import Command
@@ -27,6 +27,8 @@ app.command(cls=RunCommand, epilog="The flags of PowerInfer's `main` work too: s
     with_groups(run.run)
 )
 for command in (
+    chat.chat,
+    serve.serve,
     placement.split,
     placement.profile,
     train.train,

@@ -76,7 +76,7 @@ class ModelFlags:
     cache_type_v: Annotated[str, Option("-ctv", "--cache-type-v", help="Values, likewise.")] = "f16"
     dense: Annotated[bool, Option("--dense", help="Ignore neuron predictors and thresholds.")] = False
 
-    def describe(self, keys: dict[str, Any] | None = None) -> "Description":
+    def describe(self, keys: dict[str, Any] | None = None, slots: int = 1) -> "Description":
         """`keys` replace metadata of the model's architecture."""
         from hybrid.engine.devices import resolve_threads
         from hybrid.formats.gguf_file import open_model_file
@@ -85,7 +85,7 @@ class ModelFlags:
         from hybrid.model.options import Options
 
         options = Options(
-            self.context, self.batch, self.cache_type_k.lower(), self.cache_type_v.lower(), dense=self.dense
+            self.context, self.batch, self.cache_type_k.lower(), self.cache_type_v.lower(), slots, dense=self.dense
         )
         resolve_threads(thread_count(self.threads))  # refused before any download
         return describe(overridden(open_model_file(locate(self.model)), keys or {}), options)

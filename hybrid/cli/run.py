@@ -144,7 +144,7 @@ def run(
     with record_logits(logits_out, description.vocabulary, hashed=as_json) as record:
         model = model_flags.load(description, tokenizer, request, drafting)
         load_seconds = time.perf_counter() - started - (Kernel.compile_seconds - compiled)
-        _announce(model, sampler.seed)
+        announce(model, f"seed {sampler.seed}")
         speaker = Speaker(
             model, tokenizer, sampler, record, (lambda text: None) if as_json else write, max_tokens, keep
         )
@@ -219,12 +219,12 @@ def _solve_again(model: "Description", request: "Request", threads: int | None) 
         log.info("The plan for %s is solved again.", format_size(conditions.budget_bytes))
 
 
-def _announce(model: "Model", seed: int) -> None:
+def announce(model: "Model", more: str) -> None:
     hot, cold, size = (model.placement[key] for key in ("hot_neurons", "cold_neurons", "hot_bytes"))
     split = f"{hot:,} hot and {cold:,} cold neurons, {format_size(size)} on the hot device"
     threads = f"{model.threads} thread{'s' * (model.threads > 1)}"
     where = split if size else "all on the CPU"
-    log.info("%s: %s; %s, %s; context %d; seed %d", model.path.name, where, model.isa, threads, model.context, seed)
+    log.info("%s: %s; %s, %s; context %d; %s", model.path.name, where, model.isa, threads, model.context, more)
 
 
 def _log_timings(timings: dict[str, float], drafted: bool) -> None:

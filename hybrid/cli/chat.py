@@ -1,0 +1,67 @@
+"""`hybrid chat`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hybrid.cli.options import DraftFlags, ModelFlags, PlacementFlags, only_one
+from hybrid.cli.run import announce
+from hybrid.cli.sampling import SamplingFlags
+from hybrid.errors import HybridError
+
+TemplateFile = Annotated[
+    Path | None, Option(help="A Jinja chat template to use instead of the model's.", readable=False)
+]
+
+
+def reply_limit(limit: int) -> int | None:
+    if limit < -2:
+        raise HybridError(f"-n must be a number of tokens, or -1 for no limit, but it is {limit}.")
+    return None if limit < 0 else limit
+
+
+def chat(
+    model_flags: ModelFlags,
+    placement: PlacementFlags,
+    draft_flags: DraftFlags,
+    sampler_flags: SamplingFlags,
+    system_prompt: Annotated[
+        str | None, Option("-sys", "--system-prompt", "--system", help="Instructions for the whole chat.")
+    ] = None,
+    system_prompt_file: Annotated[
+        Path | None, Option("-sysf", "--system-prompt-file", help="A file that holds them.", readable=False)
+    ] = None,
+    limit: Annotated[int, Option("-n", "--n-predict", "--predict", help="Tokens in each reply, at most.")] = -1,
+    chat_template_file: TemplateFile = None,
+) -> None:
+    """Talk to a model in the terminal."""
+    only_one(system_prompt=system_prompt, system_prompt_file=system_prompt_file)
+
+    from hybrid.api import new_drafter, session_of
+    from hybrid.cli.talk import Talk
+    from hybrid.engine.batching import Batcher
+    from hybrid.engine.sampling import Sampler
+    from hybrid.text.chat import Chat
+    from hybrid.text.files import read_text
+    from hybrid.text.template import ChatTemplate
+    from hybrid.text.tokenizer import load_tokenizer
+
+    draft = draft_flags.request()
+    request, sampling, most_tokens = placement.request(), sampler_flags.sampling(), reply_limit(limit)
+    system = read_text(system_prompt_file).removesuffix("\n") if system_prompt_file else system_prompt
+    description = model_flags.describe()
+    tokenizer = load_tokenizer(description.file)
+    sampler = Sampler(sampling, description.vocabulary)
+    template = ChatTemplate(description.file, tokenizer, chat_template_file)
+    model = model_flags.load(description, tokenizer, request, draft.resolve(description))
+    announce(model, f"seed {sampler.seed}")
+    Talk(
+        description,
+        Batcher(session_of(model), partial(new_drafter, model)),
+        Chat(template),
+        sampler,
+        most_tokens,
+        system,
+    ).run()

@@ -1,0 +1,110 @@
+"""`hybrid serve`."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from hybrid.cli.chat import TemplateFile, reply_limit
+from hybrid.cli.options import DraftFlags, ModelFlags, PlacementFlags
+from hybrid.cli.run import announce
+from hybrid.cli.sampling import SamplingFlags
+from hybrid.errors import HybridError
+from hybrid.report import log
+
+if TYPE_CHECKING:
+    from hybrid.server.schemas import SystemPrompt
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(help="0 takes a free one.")] = 8080
+    parallel: Annotated[int, Option("-np", "--parallel", help="Replies at once. Each has a whole context.")] = 1
+    queue: Annotated[int, Option(help="Replies that may wait for a slot before requests get 503.")] = 64
+    api_key: Annotated[
+        list[str] | None,
+        Option(envvar="HYBRID_API_KEY", help="A key that clients must send. May be repeated, or a list with commas."),
+    ] = None
+    cors_origin: Annotated[
+        list[str] | None, Option(help="Let pages from this origin, or * for all, use the server. May be repeated.")
+    ] = None
+    alias: Annotated[str | None, Option("-a", "--alias", help="The model's name. The default is its file's.")] = None
+    system_prompt_file: Annotated[
+        Path | None,
+        Option("-spf", "--system-prompt-file", help="The default system_prompt of /completion.", readable=False),
+    ] = None
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Log the text of each prompt.")] = False
+    # Scripts for llama.cpp pass these to switch on what is always on here.
+    always_on: Annotated[bool, Option("-cb", "--cont-batching", "--jinja", "--metrics", hidden=True)] = False
+
+    def keys(self) -> list[str]:
+        keys = [key.strip() for given in self.api_key or () for key in given.split(",")]
+        if not all(key and key.isascii() and key.isprintable() for key in keys):
+            raise HybridError("--api-key must be printable ASCII, and not empty. Leave it out to serve without a key.")
+        return keys
+
+    def system_prompt(self) -> "SystemPrompt":
+        from hybrid.server.schemas import SystemPrompt
+        from hybrid.text.files import read_text
+
+        text = read_text(self.system_prompt_file) if self.system_prompt_file else ""
+        try:
+            is_json = text.lstrip().startswith("{")
+            return SystemPrompt.model_validate_json(text) if is_json else SystemPrompt(prompt=text)
+        except ValueError:
+            raise HybridError(
+                f"{self.system_prompt_file}: it should hold plain text, or a JSON object whose prompt, anti_prompt "
+                "and assistant_name are strings."
+            ) from None
+
+
+def serve(
+    flags: ServerFlags,
+    model_flags: ModelFlags,
+    placement: PlacementFlags,
+    draft_flags: DraftFlags,
+    sampler_flags: SamplingFlags,
+    limit: Annotated[int, Option("-n", "--n-predict", "--predict", help="Tokens in any reply, at most.")] = -1,
+    chat_template_file: TemplateFile = None,
+) -> None:
+    """Serve a model over HTTP, with the routes of OpenAI and llama.cpp."""
+    from hybrid.api import new_drafter, session_of
+    from hybrid.engine.batching import Batcher
+    from hybrid.engine.sampling import Sampler
+    from hybrid.model.options import check_count
+    from hybrid.server.app import Server, bind
+    from hybrid.server.guards import exposure_warning
+    from hybrid.server.scheduler import Scheduler
+    from hybrid.server.service import Service
+    from hybrid.text.chat import Chat
+    from hybrid.text.template import ChatTemplate
+    from hybrid.text.tokenizer import load_tokenizer
+
+    # All that can be refused is, before the long load.
+    check_count("--port", flags.port, 0, 65535)
+    check_count("--queue", flags.queue, 0, 1 << 16)
+    draft = draft_flags.request()
+    request, sampling, most_tokens = placement.request(), sampler_flags.sampling(), reply_limit(limit)
+    keys, system_prompt = flags.keys(), flags.system_prompt()
+    with bind(flags.host, flags.port) as listener:
+        description = model_flags.describe(slots=flags.parallel)
+        tokenizer = load_tokenizer(description.file)
+        Sampler(sampling, description.vocabulary)  # checks the ids of --logit-bias
+        chat = Chat(ChatTemplate(description.file, tokenizer, chat_template_file))
+        model = model_flags.load(description, tokenizer, request, draft.resolve(description))
+        announce(model, f"{flags.parallel} slot{'s' * (flags.parallel > 1)}")
+        batcher = Batcher(session_of(model), partial(new_drafter, model))
+        batcher.warm_up()
+        name, scheduler = flags.alias or model.path.name, Scheduler(batcher, flags.queue)
+        service = Service(
+            description, tokenizer, chat, scheduler, name, sampling, most_tokens, system_prompt, flags.verbose
+        )
+        if warning := exposure_warning(str(listener.getsockname()[0]), keys):
+            log.warning("%s", warning)
+        try:
+            Server(service, keys, [origin.rstrip("/") for origin in flags.cors_origin or ()]).run([listener])
+        finally:
+            scheduler.close()

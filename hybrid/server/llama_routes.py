@@ -1,0 +1,141 @@
+"""The routes of llama.cpp's and PowerInfer's servers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from fastapi import APIRouter
+from starlette.responses import PlainTextResponse, Response
+
+from hybrid.engine.job import Job, Step
+from hybrid.engine.sampling import Sampling
+from hybrid.engine.session import check_length
+from hybrid.server import logprobs
+from hybrid.server.answer import Answer
+from hybrid.server.metrics import metrics_text
+from hybrid.server.openai_routes import conversation
+from hybrid.server.schemas import Detokenize, LlamaCompletion, Messages, SystemPrompt, Tokenize
+from hybrid.server.service import Service, json_grammar
+from hybrid.text.template import Json, restored
+
+
+def llama_routes(service: Service) -> APIRouter:
+    router, tokenizer, template = APIRouter(), service.tokenizer, service.chat.template
+
+    @router.post("/completion")
+    @router.post("/completions", include_in_schema=False)
+    def completion(body: LlamaCompletion) -> Response:
+        # PowerInfer keeps a system prompt for later requests, from any client. Here it lasts for this one.
+        system = service.system_prompt if body.system_prompt is None else body.system_prompt
+        system = SystemPrompt(prompt=system) if isinstance(system, str) else system
+        parts = [body.prompt] if isinstance(body.prompt, str) else list(body.prompt)
+        if parts and isinstance(parts[0], str):
+            parts[0] = system.prompt + parts[0]
+        elif system.prompt:
+            parts.insert(0, system.prompt)
+        check_length(service.model, sum(len(part) for part in parts if isinstance(part, str)))
+        ids: list[int] = []
+        for index, part in enumerate(parts):
+            ids += [part] if isinstance(part, int) else tokenizer.encode(part, add_bos=index == 0)
+        lark = json_grammar(body.json_schema)
+        job = service.job(body, ids, stops=[system.anti_prompt], lark=lark, top_logprobs=body.n_probs or None)
+        return Answer(service.scheduler, _Writer(service, body, job), body.stream)
+
+    @router.post("/tokenize")
+    def tokenize(body: Tokenize) -> Json:
+        ids = tokenizer.encode(body.content, add_bos=body.add_special, parse_special=body.parse_special)
+        if not body.with_pieces:
+            return {"tokens": ids}
+        return {"tokens": [{"id": token, "piece": _text_or_bytes(tokenizer.piece(token, True))} for token in ids]}
+
+    @router.post("/detokenize")
+    def detokenize(body: Detokenize) -> Json:
+        return {"content": tokenizer.decode(body.tokens, special=True)}
+
+    @router.post("/apply-template")
+    def apply_template(body: Messages) -> Json:
+        return {"prompt": restored(service.chat.render(conversation(body)))}
+
+    @router.get("/health")
+    @router.get("/v1/health", include_in_schema=False)
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @router.get("/props")
+    async def props() -> Json:
+        settings = _settings(service, service.sampling, -1 if service.most_tokens is None else service.most_tokens)
+        return {
+            "default_generation_settings": {"n_ctx": service.model.context, "params": settings},
+            "total_slots": service.scheduler.batcher.slots,
+            "model_alias": service.name,
+            "model_path": str(service.model.file.path),
+            "chat_template": template.source,
+            "user_name": service.system_prompt.anti_prompt,
+            "assistant_name": service.system_prompt.assistant_name,
+        }
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return PlainTextResponse(metrics_text(service.scheduler), media_type="text/plain; version=0.0.4")
+
+    return router
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+def _settings(service: Service, sampling: Sampling, limit: int) -> Json:
+    biases = [[token, False if bias == -math.inf else bias] for token, bias in sampling.logit_bias.items()]
+    return asdict(sampling) | {
+        "logit_bias": biases,
+        "n_predict": limit,
+        "n_ctx": service.model.context,
+        "model": service.name,
+    }
+
+
+class _Writer:
+    def __init__(self, service: Service, body: LlamaCompletion, job: Job) -> None:
+        self.jobs, self._job, self._service, self._body = [job], job, service, body
+
+    def whole(self) -> Json:
+        return self._last(self._job.steps)
+
+    def chunks(self, index: int, steps: list[Step], ended: bool) -> Iterator[Json]:
+        for step in steps:
+            yield self._part([step])
+        if ended:
+            yield self._last([])
+
+    def closing(self) -> Iterator[Json | str]:
+        return iter(())
+
+    def _part(self, steps: list[Step]) -> Json:
+        part = {"content": "".join(step.text for step in steps), "tokens": [step.token for step in steps]}
+        if self._body.n_probs:
+            part["completion_probabilities"] = logprobs.entries(self._service.tokenizer, steps)
+        return part | {"index": 0, "stop": False, "id_slot": self._job.slot, "slot_id": self._job.slot}
+
+    def _last(self, steps: list[Step]) -> Json:
+        job, body, service, part = self._job, self._body, self._service, self._part(steps)
+        asked = {name: getattr(body, name) for name in ("stop", "ignore_eos", "n_probs", "penalize_nl", "stream")}
+        settings = _settings(service, job.sampler.settings, body.max_tokens) | asked
+        return part | {
+            "content": part["content"] + job.tail,
+            "stop": True,
+            "model": service.name,
+            "prompt": service.tokenizer.decode(job.prompt, special=True),
+            "tokens_predicted": len(job.steps),
+            "tokens_evaluated": len(job.prompt),
+            "tokens_cached": job.timings.tokens["cache"],
+            "truncated": job.ending == "limit" and len(job.history) == service.model.context,
+            "stop_type": job.ending,
+            **{f"stopped_{ending}": job.ending == ending for ending in ("eos", "word", "limit")},
+            "stopping_word": job.stream.stopped_by or "",
+            "generation_settings": settings | {"seed": job.sampler.seed if body.seed in (None, -1) else body.seed},
+            "timings": job.timings.report(),
+        }

@@ -1,0 +1,39 @@
+"""Log probabilities, in the two shapes that clients know."""
+
+from hybrid.engine.job import Step
+from hybrid.text.template import Json
+from hybrid.text.tokenizer import Tokenizer
+
+
+def entries(tokenizer: Tokenizer, steps: list[Step]) -> list[Json]:
+    """As in OpenAI's chat, and with llama.cpp's `id`."""
+
+    def entry(token: int, logprob: float | None) -> Json:
+        piece = tokenizer.piece(token, special=True)
+        return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
+
+    return [entry(step.token, step.logprob) | {"top_logprobs": [entry(*pair) for pair in step.top]} for step in steps]
+
+
+def columns(tokenizer: Tokenizer, steps: list[Step], offsets: list[int]) -> Json:
+    """As in OpenAI's completions."""
+
+    def name(token: int) -> str:
+        piece = tokenizer.piece(token, special=True)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def best(step: Step) -> dict[str, float] | None:
+        found: dict[str, float] = {}
+        for token, logprob in step.top:  # SentencePiece has two tokens for most letters
+            found[f"token_id:{token}" if name(token) in found else name(token)] = logprob
+        return None if step.logprob is None else found
+
+    return {
+        "tokens": [name(step.token) for step in steps],
+        "token_logprobs": [step.logprob for step in steps],
+        "top_logprobs": [best(step) for step in steps],
+        "text_offset": offsets,
+    }

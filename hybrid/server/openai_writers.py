@@ -1,0 +1,133 @@
+"""Replies in OpenAI's shapes."""
+
+import hashlib
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from hybrid.engine.job import Job, Step
+from hybrid.server import logprobs
+from hybrid.server.schemas import OpenAiGenerate
+from hybrid.server.service import Service
+from hybrid.text.replies import HarmonyReader, ReplyReader
+from hybrid.text.stream import TextStream
+from hybrid.text.template import Json
+
+
+class _Writer:
+    prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, body: OpenAiGenerate, jobs: list[Job]) -> None:
+        self.jobs, self._body, self._tokenizer = jobs, body, service.tokenizer
+        self._head = {"id": self.prefix + secrets.token_hex(12), "created": int(time.time()), "model": service.name}
+
+    def _choice(self, index: int, steps: list[Step], ended: bool) -> Json:
+        raise NotImplementedError
+
+    def whole(self) -> Json:
+        choices = [self._choice(index, job.steps, True) for index, job in enumerate(self.jobs)]
+        return self._head | {"object": self.whole_object, "choices": choices} | self._totals()
+
+    def chunks(self, index: int, steps: list[Step], ended: bool) -> Iterator[Json]:
+        for step in steps:
+            yield self._chunk([self._choice(index, [step], False)])
+        if ended:
+            yield self._chunk([self._choice(index, [], True)]) | {"timings": self.jobs[index].timings.report()}
+
+    def closing(self) -> Iterator[Json | str]:
+        if self._body.stream_options.include_usage:
+            yield self._chunk([]) | self._totals()
+        yield "[DONE]"
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        usage = {"usage": None} if self._body.stream_options.include_usage else {}
+        return self._head | {"object": self.chunk_object, "choices": choices} | usage
+
+    def _totals(self) -> Json:
+        firsts = self.jobs[:: self._body.n]  # a prompt counts once, however many replies it gets
+        prompt, reply = sum(len(job.prompt) for job in firsts), sum(len(job.steps) for job in self.jobs)
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": reply,
+            "total_tokens": prompt + reply,
+            "prompt_tokens_details": {"cached_tokens": sum(job.timings.tokens["cache"] for job in firsts)},
+        }
+        return {"usage": usage, "timings": self.jobs[0].timings.report()}
+
+
+def _finish_reason(job: Job) -> str:
+    return "length" if job.ending == "limit" else "stop"
+
+
+class TextWriter(_Writer):
+    prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, body: OpenAiGenerate, jobs: list[Job], echo: bool) -> None:
+        super().__init__(service, body, jobs)
+        self._echo = echo
+        self._written: Counter[int] = Counter()  # characters, by job
+
+    def _choice(self, index: int, steps: list[Step], ended: bool) -> Json:
+        job = self.jobs[index]
+        if self._echo and index not in self._written:
+            steps = self._echoed(job) + steps
+        if self._echo and ended and job.end_step:  # scorers drop the last entry, taking it for the generated token
+            steps = [*steps, job.end_step]
+        *offsets, self._written[index] = accumulate((len(step.text) for step in steps), initial=self._written[index])
+        return {
+            "index": index,
+            "text": "".join(step.text for step in steps) + (job.tail if ended else ""),
+            "logprobs": None if job.top_logprobs is None else logprobs.columns(self._tokenizer, steps, offsets),
+            "finish_reason": _finish_reason(job) if ended else None,
+        }
+
+    def _echoed(self, job: Job) -> list[Step]:
+        stream = TextStream(self._tokenizer, at_start=True, shown=set(job.prompt[1:]))  # all markers but BOS
+        texts = [stream.push(token) for token in job.prompt]
+        texts[-1] += stream.finish()
+        steps = job.prompt_steps if job.score_prompt else map(Step, job.prompt)
+        return [step._replace(text=text) for step, text in zip(steps, texts, strict=True)]
+
+
+class ChatWriter(_Writer):
+    prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self, service: Service, body: OpenAiGenerate, jobs: list[Job], readers: list[ReplyReader | HarmonyReader]
+    ) -> None:
+        super().__init__(service, body, jobs)
+        self._readers = readers
+        self._begun: set[int] = set()
+
+    def _choice(self, index: int, steps: list[Step], ended: bool) -> Json:
+        job, stream = self.jobs[index], self._body.stream
+        text = "".join(step.text for step in steps) + (job.tail if ended else "")
+        parts = self._readers[index].push(text, last=ended)
+        message: Json = {} if index in self._begun else {"role": "assistant"}
+        self._begun.add(index)
+        if parts.content or message:
+            message["content"] = parts.content or (None if parts.calls else "")
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            message["tool_calls"] = [
+                {"id": _call_id(job, number), "type": "function", "function": call._asdict()}
+                | ({"index": number} if stream else {})
+                for number, call in enumerate(parts.calls)
+            ]
+        reason = "tool_calls" if parts.calls and job.ending != "limit" else _finish_reason(job)
+        return {
+            "index": index,
+            "delta" if stream else "message": message,
+            "logprobs": None if job.top_logprobs is None else {"content": logprobs.entries(self._tokenizer, steps)},
+            "finish_reason": reason if ended else None,
+        }
+
+
+def _call_id(job: Job, number: int) -> str:
+    """Some templates put it into the next prompt, so it is not random. Mistral's need nine characters."""
+    return hashlib.sha256(repr((job.history, number)).encode()).hexdigest()[:9]

@@ -1,0 +1,105 @@
+"""What all routes share: the model's vocabulary, the server's defaults, and making a job from a request."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+
+from hybrid.engine.job import Job
+from hybrid.engine.sampling import Sampler, Sampling
+from hybrid.engine.session import prompt_tokens
+from hybrid.errors import HybridError
+from hybrid.model.description import Description
+from hybrid.report import log
+from hybrid.server.scheduler import Scheduler
+from hybrid.server.schemas import Generate, SystemPrompt
+from hybrid.text.chat import Chat
+from hybrid.text.constraint import Constraints, from_gbnf
+from hybrid.text.grammars import Grammar
+from hybrid.text.stream import TextStream
+from hybrid.text.template import Json
+from hybrid.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Service:
+    model: Description
+    tokenizer: Tokenizer
+    chat: Chat
+    scheduler: Scheduler
+    name: str
+    sampling: Sampling = field(default_factory=Sampling)  # what a request leaves out
+    most_tokens: int | None = None
+    system_prompt: SystemPrompt = field(default_factory=SystemPrompt)
+    log_prompts: bool = False
+
+    @cached_property
+    def _constraints(self) -> Constraints:
+        return Constraints(self.tokenizer, self.chat.template.markers.values())
+
+    def job(
+        self,
+        body: Generate,
+        prompt: str | Sequence[int],
+        *,
+        choice: int = 0,
+        stops: Sequence[str] = (),
+        lark: str | None = None,
+        top_logprobs: int | None = None,
+        score_prompt: bool = False,
+        chat_markers: Collection[int] | None = None,
+    ) -> Job:
+        """`choice` counts the replies to one prompt. `chat_markers` makes it a turn, which shows those tokens."""
+        tokenizer = self.tokenizer
+        ids = prompt_tokens(self.model, tokenizer, prompt, spare=0 if body.max_tokens == 0 else 1)
+        if self.log_prompts:
+            log.info("prompt: %r", tokenizer.decode(ids, special=True))
+        limits = (self.model.context - len(ids), body.max_tokens, self.most_tokens)
+        newline = [] if body.penalize_nl else tokenizer.encode_fragment("\n")
+        banned = tokenizer.end_ids if body.ignore_eos else ()
+        stops = [*stops, *([body.stop] if isinstance(body.stop, str) else body.stop)]
+        at_start = chat_markers is not None or not any(map(tokenizer.piece, ids))
+        if body.grammar and lark:
+            raise HybridError("grammar does not go with a JSON schema or a forced tool call. Leave one out.")
+        lark = from_gbnf(body.grammar) if body.grammar else lark
+        return Job(
+            ids,
+            min(limit for limit in limits if limit is not None and limit >= 0),
+            Sampler(self._sampling(body, choice), tokenizer.size, banned, newline),
+            TextStream(tokenizer, stops, at_start, chat_markers or ()),
+            tokenizer.end_ids,
+            self._constraints.start(lark) if lark else None,
+            top_logprobs,
+            score_prompt,
+            body.cache_prompt,
+        )
+
+    def _sampling(self, body: Generate, choice: int) -> Sampling:
+        given = {f.name: value for f in fields(Sampling) if (value := getattr(body, f.name)) is not None}
+        settings = replace(self.sampling, **given | self._normalised(body))
+        if settings.seed is None or settings.seed < 0:
+            return settings
+        return replace(settings, seed=(settings.seed + choice) % 2**64)
+
+    def _normalised(self, body: Generate) -> Json:
+        """The settings that clients spell in ways that `Sampling` does not take."""
+        biases: dict[int, float] = {}
+        for key, bias in body.logit_bias.items() if isinstance(body.logit_bias, dict) else body.logit_bias:
+            if isinstance(key, str) and len(key) > 256:
+                raise HybridError("A text in logit_bias is longer than the limit of 256 characters.")
+            is_id = isinstance(key, int) or (isinstance(body.logit_bias, dict) and key.isascii() and key.isdigit())
+            for token in [int(key)] if is_id else self.tokenizer.encode_fragment(str(key)):
+                biases[token] = -math.inf if bias is False else bias
+        settings: Json = {"logit_bias": {**self.sampling.logit_bias, **biases}}
+        if body.temperature is not None:
+            settings["temperature"] = max(body.temperature, 0.0)
+        if body.seed is not None and body.seed < -1:
+            settings["seed"] = body.seed % 2**64
+        return settings
+
+
+def json_grammar(schema: Json | None) -> str | None:
+    if schema is None:
+        return None
+    grammar = Grammar({})
+    return grammar.lark(grammar.json(schema))
