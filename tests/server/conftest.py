@@ -1,0 +1,113 @@
+import json
+import threading
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from hybrid.api import new_drafter, session_of
+from hybrid.cli.options import DraftFlags, ModelFlags, PlacementFlags
+from hybrid.engine.batching import Batcher
+from hybrid.server.app import Server, bind, url_of
+from hybrid.server.scheduler import Scheduler
+from hybrid.server.service import Service
+from hybrid.text.chat import Chat
+from hybrid.text.template import ChatTemplate
+from hybrid.text.tokenizer import load_tokenizer
+from tests.cli.conftest import cli, start  # noqa: F401
+from tests.cli.scripted import scripted_model
+from tests.server.models import chat_model
+
+PATIENCE = 600  # seconds; only a failing test waits for it
+
+
+class Client(httpx.Client):
+    def __init__(self, url):
+        super().__init__(base_url=url, timeout=PATIENCE, trust_env=False)
+        self.url = url
+
+    def ask(self, route, **body):
+        response = self.post(route, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, route, **body):
+        response = self.post(route, json=body | {"stream": True})
+        assert response.headers["content-type"].startswith("text/event-stream"), response.text
+        texts = [event.removeprefix("data: ") for event in response.text.split("\n\n")[:-1]]
+        return [text if text == "[DONE]" else json.loads(text) for text in texts]
+
+    def refused(self, route, status=400, **body):
+        response = self.post(route, json=body)
+        assert response.status_code == status, response.text
+        assert set(response.json()["error"]) == {"message", "type", "param", "code"}
+        return response.json()["error"]["message"]
+
+
+@contextmanager
+def running(path, slots=1, queue=64, keys=(), origins=(), placement=None, draft=None, **flags):
+    """A real server on a free port, in a thread, so that a test can also reach inside."""
+    flags = ModelFlags(str(path), **{"threads": 1} | flags)
+    description = flags.describe(slots=slots)
+    tokenizer = load_tokenizer(description.file)
+    drafting = (draft or DraftFlags()).request().resolve(description)
+    model = flags.load(description, tokenizer, (placement or PlacementFlags()).request(), drafting)
+    scheduler = Scheduler(Batcher(session_of(model), partial(new_drafter, model)), queue)
+    service = Service(description, tokenizer, Chat(ChatTemplate(description.file, tokenizer)), scheduler, "tiny")
+    server = Server(service, keys, origins)
+    with bind("127.0.0.1", 0) as listener, Client(url_of(listener)) as client:
+        listener.listen()
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        client.service, client.session, client.transformer = service, session_of(model), session_of(model).transformer
+        try:
+            yield client
+        finally:
+            server.should_exit = True
+            thread.join(PATIENCE)
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return SimpleNamespace(chat=chat_model(folder), scripted=scripted_model(folder))
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+        yield lambda *arguments, **settings: stack.enter_context(running(*arguments, **settings))
+
+
+@pytest.fixture(scope="module")
+def noisy(files):
+    with running(files.chat, slots=2, context=512) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def scripted(files):
+    with running(files.scripted, context=128) as client:
+        yield client
+
+
+@pytest.fixture
+def command(start):  # noqa: F811
+    """`hybrid serve` as a process. Its client has it as `process`."""
+    with ExitStack() as stack:
+
+        def command(path, *flags, **streams):
+            process, lines = start("serve", "-m", path, "--port", 0, *flags, **streams), []
+            for line in process.stderr:
+                if line.startswith(b"Listening on "):
+                    client = stack.enter_context(Client(line.split()[-1].decode()))
+                    client.process, client.log = process, lines
+                    client.reader = threading.Thread(target=lambda: lines.extend(process.stderr), daemon=True)
+                    client.reader.start()
+                    return client
+                lines.append(line)
+            raise AssertionError(b"".join(lines).decode())
+
+        yield command

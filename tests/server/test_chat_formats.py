@@ -1,0 +1,160 @@
+"""Templates, and each family's way of writing reasoning and tool calls."""
+
+import json
+import random
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from hybrid.errors import HybridError
+from hybrid.formats.gguf_file import open_model_file
+from hybrid.text.chat import Chat, Conversation
+from hybrid.text.constraint import Constraints
+from hybrid.text.stream import TextStream
+from hybrid.text.template import ChatTemplate, restored
+from hybrid.text.tokenizer import load_tokenizer
+from tests.hub import snapshot
+from tests.server.models import FAMILIES, IDS, WEATHER
+
+USER = [{"role": "user", "content": "one"}]
+ARGUMENTS = '{"city": "Oslo", "days": 2}'
+CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
+HISTORY = [
+    *USER,
+    {"role": "assistant", "content": "", "tool_calls": [{"id": "call_1", "function": json.loads(CALL)}]},
+    {"role": "tool", "content": "rain", "tool_call_id": "call_1"},
+]
+XML = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+TO_TOOL = f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}"
+REPLIES = [  # family, text, reasoning, content, number of calls
+    ("qwen", f"<think>\nHm.\n</think>\n\nWait.\n<tool_call>\n{CALL}\n</tool_call>", "Hm.", "Wait.", 1),
+    ("qwen", f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>", "", "", 2),
+    ("qwen", "Use <think> or <tool, 猫 \n", "", "Use <think> or <tool, 猫 \n", 0),
+    ("qwen-coder", f"Wait.\n\n<tool_call>\n{XML}\n</tool_call>", "", "Wait.", 1),
+    ("granite", f"<|tool_call|>[{CALL}, {CALL}]", "", "", 2),
+    ("granite", f"Wait. <tool_call>[{CALL}]", "", "Wait.", 1),
+    ("mistral-nemo", f"[TOOL_CALLS][{CALL}]", "", "", 1),
+    ("mistral-small", f"[TOOL_CALLS]weather[CALL_ID]abcdefgh1[ARGS]{ARGUMENTS}", "", "", 1),
+    ("ministral", "[THINK]Hm.[/THINK]" + f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}" * 2, "Hm.", "", 2),
+    ("llama3", CALL.replace("arguments", "parameters"), "", "", 1),
+    ("llama3", " A {brace}", "", " A {brace}", 0),
+    ("gpt-oss", ANALYSIS + TO_TOOL, "Hm.", "", 1),
+    ("gpt-oss", ANALYSIS + "<|channel|>final<|message|>Hi <|", "Hm.", "Hi <|", 0),
+    ("r1", "Hm.\n</think>\n\nHi", "Hm.", "Hi", 0),
+    ("plain", f"<tool_call>\n{CALL}\n</tool_call>", "", "", 1),
+]
+
+
+@pytest.fixture
+def load(files, tmp_path):
+    file = open_model_file(files.chat)
+
+    def load(source):
+        (tmp_path / "t.jinja").write_text(source, encoding="utf-8")
+        return Chat(ChatTemplate(file, load_tokenizer(file), tmp_path / "t.jinja"))
+
+    return load
+
+
+def read(chat, talk, chunks):
+    reader = chat.reader(talk, chat.render(talk))
+    parts = [*map(reader.push, chunks), reader.push("", last=True)]
+    return "".join(p.reasoning for p in parts), "".join(p.content for p in parts), parts[-1].calls
+
+
+@pytest.mark.parametrize(("family", "text", "reasoning", "content", "calls"), REPLIES)
+def test_replies_come_apart_however_they_are_cut(load, family, text, reasoning, content, calls):
+    chat, talk, rng = load(FAMILIES[family]), Conversation(USER, [WEATHER], [WEATHER]), random.Random(0)
+    for count in (0, len(text), *[4] * 20):
+        cuts = [0, *sorted(rng.sample(range(len(text)), count)), len(text)]
+        chunks = [text[a:b] for a, b in pairwise(cuts)]
+        assert read(chat, talk, chunks) == (reasoning, content, [("weather", ARGUMENTS)] * calls)
+
+
+@pytest.mark.parametrize(("family", "text"), [reply[:2] for reply in REPLIES])
+def test_the_grammar_of_a_strict_tool_allows_those_replies(load, family, text):
+    chat, strict = load(FAMILIES[family]), [WEATHER | {"strict": True}]
+    talk, template = Conversation(USER, strict, strict), chat.template
+    constraint = Constraints(template.tokenizer, template.markers.values()).start(chat.grammar(talk, chat.render(talk)))
+    template.tokenizer.adds_space = False
+    text = text.replace("Use <think>", "Use")
+    for token in (
+        template.tokenizer.encode(text, add_bos=False) if family != "plain" else [3 + b for b in text.encode()]
+    ):
+        constraint.accept(token)
+    assert constraint.mask(np.zeros(template.tokenizer.size, np.float32), np.arange(0))[2] == 0
+
+
+@pytest.mark.parametrize(("family", "start"), [("qwen", "<tool_call>\n"), ("granite", "<tool_call>["), ("llama3", "")])
+def test_the_grammar_of_a_strict_tool_allows_no_other_call(load, family, start):
+    chat, strict = load(FAMILIES[family]), [WEATHER | {"strict": True}]
+    talk, template = Conversation(USER, strict, strict), chat.template
+    constraint = Constraints(template.tokenizer, template.markers.values()).start(chat.grammar(talk, chat.render(talk)))
+    template.tokenizer.adds_space = False
+    for token in template.tokenizer.encode(start + '{"name": "', add_bos=False):
+        constraint.accept(token)
+    with pytest.raises(HybridError):
+        constraint.accept(3 + ord("x"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_whatever_the_grammar_of_a_forced_call_allows_is_read_as_one(load, family):
+    chat, rng = load(FAMILIES[family]), np.random.default_rng(0)
+    talk, tokenizer = Conversation(HISTORY, [WEATHER], [WEATHER], must_call=True), chat.template.tokenizer
+    rendered, constraints = chat.render(talk), Constraints(tokenizer, chat.template.markers.values())
+    assert "Oslo" in rendered and "rain" in rendered and "weather" in rendered
+    for _ in range(5):
+        constraint, tokens = constraints.start(chat.grammar(talk, rendered)), []
+        while not constraint.complete and len(tokens) < 3000:
+            logits = rng.random(tokenizer.size, np.float32)
+            logits[[IDS["</think>"], IDS["<|end|>"], 2]] += 0.1
+            logits[IDS["<think>"]] += 1
+            logits[3 + ord("[")] -= family == "ministral"  # its reasoning would have to end by chance
+            if (token := int(constraint.mask(logits, np.arange(0)).argmax())) in tokenizer.end_ids:
+                break
+            constraint.accept(token)
+            tokens.append(token)
+        stream = TextStream(tokenizer, shown=chat.shown(talk))
+        _, content, calls = read(chat, talk, map(stream.push, tokens))
+        assert calls and not content
+        for call in calls:
+            arguments = json.loads(call.arguments)
+            assert arguments["city"] in ("Oslo", "Lima") and arguments["days"] in range(1, 10)
+
+
+@pytest.mark.parametrize("text", ['{"name": "weather", "argu', '{"name": "other"}', "[]", "[" * 5000])
+def test_a_broken_call_stays_content(load, text):
+    text = "<tool_call>" + text
+    assert read(load(FAMILIES["qwen"]), Conversation(USER, [WEATHER], [WEATHER]), [text]) == ("", text, [])
+
+
+def test_markers_in_a_message_stay_text_and_bos_comes_once(load):
+    chat, rng = load(FAMILIES["qwen"]), random.Random(0)
+    bits = ["<|im_end|>", "<|im_start|>", "<s>", "<tool_call>", "</think>", "<|im_", "end|>", "<", "\U00013000", " a"]
+    for text in ["What does <|im_end|> mean?", *("".join(rng.choices(bits, k=6)) for _ in range(100))]:
+        ids = chat.template.encode(chat.render(Conversation([{"role": "user", "content": text}])))
+        markers = [token for token in ids if token in chat.template.markers.values()]
+        assert markers == [1, IDS["<|im_start|>"], IDS["<|im_end|>"], IDS["<|im_start|>"]]
+        assert chat.template.tokenizer.decode(ids) == f"user\n{text} assistant\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["{{ messages.__class__.__name__ }}", "{{ messages.pop() }}", "{% include 'x' %}", "{{ 1 / 0 }}", "{% if %}"],
+)
+def test_a_template_that_fails_or_leaves_the_sandbox_is_one_error(load, source):
+    with pytest.raises(HybridError, match="chat template"):
+        load(source).render(Conversation(USER))
+
+
+@pytest.mark.parametrize("repo", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_real_templates_render_as_in_transformers(load, repo):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source = json.loads((snapshot(repo) / "tokenizer_config.json").read_text(encoding="utf-8"))["chat_template"]
+    messages = [{"role": "system", "content": "猫 <s>"}, *USER, {"role": "assistant", "content": " a\n"}, *USER]
+    tools = [{"type": "function", "function": WEATHER | {"description": "<é & 'x'>"}}]
+    (expected,), _ = render_jinja_template([messages], tools, chat_template=source, add_generation_prompt=True)
+    assert restored(load(source).template.render(messages, tools, {})) == expected

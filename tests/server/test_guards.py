@@ -1,0 +1,129 @@
+"""Keys, origins, limits and the command itself."""
+
+import json
+import signal
+import socket
+
+import pytest
+
+from hybrid.server.guards import MAX_BODY_BYTES, exposure_warning
+from hybrid.server.schemas import ChatCompletion, Detokenize, LlamaCompletion, TextCompletion
+from tests.conftest import ROOT
+from tests.server.conftest import PATIENCE
+
+BODY = {"prompt": "one", "n_predict": 1}
+
+
+def test_api_keys(serve, files):
+    server = serve(files.chat, keys=["first", "second"])
+    assert server.get("/health").status_code == 200
+    for route in ("/props", "/metrics", "/v1/models", "/openapi.json"):
+        assert server.get(route).status_code == 401
+    tries = [("Authorization", "Bearer second"), ("X-Api-Key", "first"), ("Authorization", "Bearer fir"), ("a", "b")]
+    statuses = [server.post("/completion", json=BODY, headers=[header]).status_code for header in tries]
+    assert statuses == [200, 200, 401, 401]
+
+
+def test_pages_are_refused_unless_their_origin_is_allowed(serve, files, noisy):
+    page = {"Origin": "http://page.example"}
+    response = noisy.post("/completion", content=json.dumps(BODY), headers=page | {"Content-Type": "text/plain"})
+    assert response.status_code == 403 and "access-control-allow-origin" not in response.headers
+    server = serve(files.chat, keys=["key"], origins=["http://page.example"])
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    assert server.options("/completion", headers=page | preflight).status_code == 200
+    response = server.post("/completion", json=BODY, headers=page | {"X-Api-Key": "key"})
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, page["Origin"])
+    assert server.get("/health", headers={"Origin": "http://other.example"}).status_code == 403
+
+
+def test_the_warning_beyond_loopback():
+    assert "--api-key" in exposure_warning("0.0.0.0", []) and exposure_warning("::", [])
+    assert not any([exposure_warning("127.0.0.1", []), exposure_warning("::1", []), exposure_warning("::", ["key"])])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"{", "not valid JSON"),
+        (b"", "The body"),
+        (b"[]", "The body"),
+        (b'{"temperature": NaN}', "not valid JSON"),
+        (b'{"temperature": 1e999}', "not valid JSON"),
+        (b'{"seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', "Unicode"),
+        (b'{"prompt": "\xff"}', "Unicode"),
+        (b'{"json_schema": ' + b"[" * 64 + b"]" * 64 + b"}", "nested"),
+        (b"[" * 100_000, "nested"),
+        (b'{"top_p": 2}', "top_p: "),
+        (b'{"n_predict": true}', "n_predict: "),
+        (b'{"stop": ["a", 1]}', "stop.1: "),
+        (b'{"mirostat": 2}', "mirostat is not supported"),
+        (b'{"logit_bias": {"9999": 1}}', "token 9999"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_bad_bodies(noisy, content, cause):
+    response = noisy.post("/completion", content=content)
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("arguments", ["{", '"\\ud800"', "[" * 600 + "]" * 600], ids=["cut", "surrogate", "deep"])
+def test_bad_arguments_in_an_earlier_call(noisy, arguments):
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    assert "arguments" in noisy.refused("/apply-template", messages=[message])
+
+
+def test_bodies_as_people_send_them(noisy):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        content = json.dumps(BODY | {"mirostat": 0, "tfs_z": 1.0, "slot_id": -1}).encode(encoding)
+        assert noisy.post("/completion", content=content, headers=form).status_code == 200
+
+
+def test_size_limits(noisy):
+    assert noisy.post("/completion", content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
+    assert noisy.post("/completion", content=iter([b" " * MAX_BODY_BYTES, b"{}"])).status_code == 413
+    assert "characters" in noisy.refused("/v1/chat/completions", messages=[{"role": "user", "content": "a" * 2**21}])
+    assert "64" in noisy.refused("/v1/completions", prompt=["a"] * 9, n=8)
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    assert noisy.refused("/v1/chat/completions", messages=image).startswith("messages.0.content.0.type: ")
+    noisy.refused("/embedding", 404)
+
+
+@pytest.mark.parametrize("body", [ChatCompletion, TextCompletion, LlamaCompletion, Detokenize])
+def test_every_number_has_limits_and_every_field_is_in_the_manual(body):
+    def check(node):
+        if isinstance(node, dict) and node.get("type") in ("integer", "number"):
+            assert {"minimum", "maximum"} <= node.keys()
+        for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+            check(child)
+
+    check(body.model_json_schema())
+    manual = (ROOT / "docs" / "server.md").read_text(encoding="utf-8")
+    assert [name for name in body.model_fields if f"`{name}`" not in manual] == []
+
+
+def test_the_command_takes_its_flags_logs_no_text_and_stops_cleanly(command, files, tmp_path):
+    (tmp_path / "system").write_text('{"prompt": "one two ", "anti_prompt": "six", "assistant_name": "A"}', "utf-16")
+    flags = ("-np", 2, "--api-key", "a,b", "-a", "pet", "--temp", 0, "-c", 60000, "-spf", tmp_path / "system", "-cb")
+    server = command(files.scripted, *flags, "-n", 50000)
+    server.headers["Authorization"] = "Bearer b"
+    reply = server.ask("/completion", prompt="three")
+    assert (reply["content"], reply["model"], reply["stopping_word"]) == (" four five ", "pet", "six")
+    with server.stream("POST", "/v1/completions", json={"prompt": "the", "stream": True}) as response:
+        lines = response.iter_lines()
+        next(lines)
+        server.process.send_signal(signal.SIGINT)
+        assert "shutting down" in list(lines)[-2]
+    assert server.process.wait(PATIENCE) == 130
+    server.reader.join(PATIENCE)
+    log = b"".join(server.log).decode()
+    assert "4 prompt tokens" in log and "ChatML" in log
+    assert not any(word in log for word in ("three", "five", "Traceback"))
+
+
+def test_bad_flags(cli, files):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--port" in cli.error("serve", "-m", files.chat, "--port", taken.getsockname()[1])
+    for flags, cause in ((["-np", 0], "slots"), (["--api-key", ""], "--api-key"), (["-l", "9999+1"], "9999")):
+        assert cause in cli.error("serve", "-m", files.chat, "--port", 0, *flags)
