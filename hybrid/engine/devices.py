@@ -102,6 +102,10 @@ def free_memory(root: Path = Path("/")) -> int | None:
         lines = (line.split() for line in read_setting(path).splitlines())
         return next((int(words[1]) for words in lines if words[:1] == [name]), None)
 
+    if sys.platform != "linux":
+        import psutil
+
+        return int(psutil.virtual_memory().available)
     kilobytes = field(root / "proc/meminfo", "MemAvailable:")
     limits = [] if kilobytes is None else [kilobytes << 10]
     for folder in cgroup_folders("memory", root):

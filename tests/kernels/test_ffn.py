@@ -167,7 +167,8 @@ def test_thresholds_spare_position_0(experts, gated):
     rng = np.random.default_rng(5)
     dense = random_ffn(rng, "F16", 90, 64, "silu" if gated else "relu", experts, gated, by_neuron=True)
     gate, hidden = rng.random((2, experts, 90), np.float32) / 8
-    weights = replace(dense, gate_thresholds=gate if gated else None, hidden_thresholds=hidden)
+    thresholds = {"gate_thresholds": gate if gated else None, "hidden_thresholds": hidden}
+    weights = replace(dense, never_scored=experts > 1, **thresholds)
     x, everyone = normal(rng, 9, 64), routed(rng, 9, 4, 2) if experts > 1 else Selection()
     selection = everyone._replace(positions=np.int32([3, 0, 1, 2, 0, 9, 8, 7, 6])[:, None])
     selection = selection if experts > 1 else selection._replace(scores=normal(rng, 9, 90) + 1)
