@@ -77,10 +77,13 @@ def choose_placement(model: Description, request: Request, threads: int | None) 
     choice = _choice(model, request, _by_layers(model, request), left, device)
     if choice.hot_bytes <= left:
         return choice
+    size, most = format_size(choice.hot_bytes), format_size(left)
     if not fitted:
-        raise _too_large(choice, "Offload fewer layers, or leave the choice to the solver.")
-    sizes = map(format_size, (choice.hot_bytes, left))
-    log.warning("These layers need %s, and the GPU has %s free, so a smaller plan is solved.", *sizes)
+        raise HybridError(
+            f"This placement needs {size}, and the budget is {most}. "
+            "Offload fewer layers, or leave the choice to the solver."
+        )
+    log.warning("These layers need %s, and the GPU has %s free, so a smaller plan is solved.", size, most)
     return _solved(model, request, budget, device, None, threads)
 
 
@@ -136,17 +139,10 @@ def _solved(
     conditions = Conditions.of(model, budget, device, request.draft)
     placement = _plan_for(model, conditions, stored, threads).solution.placement
     choice = _choice(model, request, placement, budget - conditions.draft_bytes, device)
-    if choice.hot_bytes > choice.budget_bytes:
-        raise _too_large(choice, "Run `hybrid split` again.")
     if not choice.device:
         size = format_size(choice.budget_bytes)
         log.warning("A budget of %s holds nothing that is worth moving, so everything runs on the CPU.", size)
     return choice
-
-
-def _too_large(choice: Choice, fix: str) -> HybridError:
-    size, budget = format_size(choice.hot_bytes), format_size(choice.budget_bytes)
-    return HybridError(f"This placement needs {size}, and the budget is {budget}. {fix}")
 
 
 def _choice(model: Description, request: Request, placement: Placement, budget: int, device: str) -> Choice:
@@ -161,8 +157,14 @@ def _choice(model: Description, request: Request, placement: Placement, budget: 
 
 
 def _plan_for(model: Description, conditions: Conditions, stored: Plan | None, threads: int | None) -> Plan:
-    # A plan for a GPU leaves room for the CUDA context, so it fits on torch's CPU device too.
-    if stored and stored.conditions in (conditions, replace(conditions, device="cuda")):
+    left = budget_left(conditions.budget_bytes, conditions.draft_bytes, conditions.device)
+
+    def fits(plan: Plan) -> bool:
+        """Another back end, or another version, may need more bytes for the same placement."""
+        return planned_bytes(model, plan.solution.placement, left, conditions.device) <= left
+
+    # A plan for a GPU may be tried on the devices that stand in for one.
+    if stored and stored.conditions in (conditions, replace(conditions, device="cuda")) and fits(stored):
         return stored
 
     def path() -> Path:
@@ -171,7 +173,8 @@ def _plan_for(model: Description, conditions: Conditions, stored: Plan | None, t
         return derived_plan_path(model, conditions, repr(stamp))
 
     with suppress(HybridError):  # one that is missing or damaged is solved again
-        return load_plan(path(), model)
+        if fits(plan := load_plan(path(), model)):
+            return plan
     why = "The plan was made for another budget or other settings" if stored else "There is no plan yet"
     log.info("%s, so one is solved for %s.", why, format_size(conditions.budget_bytes))
     plan = solve_plan(model, conditions, threads)

@@ -17,8 +17,9 @@ from hybrid.kernels.cuda.device import Copy
 from hybrid.model.options import Options
 from hybrid.model.transformer import all_cold
 from hybrid.offline import account
+from hybrid.offline.plan import Conditions, plan_path, save_plan
 from hybrid.offline.rates import Rates, save_rates, stored_rates
-from hybrid.offline.split import layer_placement
+from hybrid.offline.split import layer_placement, solve_plan
 from hybrid.offline.synthetic import RELU_7B, Shape, synthetic_model
 from solver import Placement
 from tests.gpu.conftest import ON_GPU, StandIn
@@ -127,6 +128,15 @@ def test_a_failed_self_check_falls_back_and_says_so(card, caplog, make, device, 
     assert sessions[0].choice.device == device and message in caplog.text
     for count in (1, 2, 3):
         assert len({session.logits([3, 4, 5][:count])[0].tobytes() for session in sessions}) == 1
+
+
+def test_plans_that_no_longer_fit_their_budget_are_solved_again(card, cache, monkeypatch):
+    model = synthetic_model(replace(DENSE_7B, layers=6, vocabulary=64), Options(context=64, batch=8))
+    (cache / "plans").mkdir()
+    save_plan(plan_path(model), model, solve_plan(model, Conditions.of(model, 900 * MIB, "cuda"), 1))
+    for context in (500 * MIB, 600 * MIB):  # first the plan of `split` is too large, and then the one solved for it
+        monkeypatch.setattr(account, "CUDA_CONTEXT_BYTES", context)
+        assert context < choose_placement(model, Request(), 1).hot_bytes <= 900 * MIB
 
 
 def test_without_triton_auto_stays_on_the_cpu_and_says_why(monkeypatch, caplog):
