@@ -76,8 +76,10 @@ def why_no_gpu() -> str | None:
         return NO_DRIVER
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
         return "the NVIDIA driver finds no GPU"
-    import torch
-
+    try:
+        import torch
+    except (ImportError, OSError) as error:  # its CUDA libraries are separate packages, which may be missing
+        return f"torch cannot be imported ({error})"
     if torch.version.cuda is None or not torch.cuda.is_available():
         return f"torch {torch.__version__} cannot use CUDA"
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 from hybrid.engine import devices, trial
 from hybrid.engine.devices import Choice
 from hybrid.errors import HybridError
-from hybrid.kernels.cuda.room import GpuMemoryError
+from hybrid.kernels.cuda.room import GpuError, GpuMemoryError
 from hybrid.model.description import Description
 from hybrid.model.options import check_count
 from hybrid.model.transformer import Transformer, all_cold
@@ -93,6 +93,10 @@ def load_placed(model: Description, choice: Choice, threads: int | None) -> tupl
         try:
             choice = trial.trusted(model, choice, threads) if choice.device == "cuda" else choice
             return choice, devices.load_choice(model, choice, threads)
+        except GpuError as error:
+            log.warning("The GPU failed while loading (%s). Everything runs on the CPU.", error.reason)
+            choice = Choice(all_cold(model))
+            continue
         except GpuMemoryError as error:
             budget = min(error.free_bytes, choice.hot_bytes * 7 // 8) // _FREE_STEP * _FREE_STEP
         log.warning(

@@ -14,7 +14,7 @@ import numpy as np
 from hybrid.engine import devices
 from hybrid.engine.devices import Choice, load_choice, load_transformer
 from hybrid.errors import HybridError
-from hybrid.kernels.cuda.room import MATVEC_TOKENS, RECORDED_TOKENS, GpuMemoryError
+from hybrid.kernels.cuda.room import MATVEC_TOKENS, RECORDED_TOKENS, GpuMemoryError, reason_for
 from hybrid.model.description import Description
 from hybrid.model.options import Options
 from hybrid.model.transformer import Transformer, all_cold
@@ -77,7 +77,7 @@ def self_check(model: Description, choice: Choice, threads: int | None) -> Verdi
         except GpuMemoryError:
             raise
         except Exception as error:  # from Triton, its compilers or the driver; or a fault that the CPU did not see
-            reasons = [f"{type(error).__name__}: {' '.join(str(error).split())[-300:].rstrip('.')}"]
+            reasons = [reason_for(error)]
     return Verdict(False, False, *reasons)
 
 
@@ -159,4 +159,4 @@ def measure_once(budget_bytes: int, threads: int | None) -> None:
     try:
         save_rates(measure_rates(threads, gpu=True))
     except Exception as error:  # if the GPU is at fault, the self-check says how
-        log.warning("The bandwidths were not measured (%s), so nominal ones are used.", type(error).__name__)
+        log.warning("The bandwidths were not measured (%s), so nominal ones are used.", reason_for(error))

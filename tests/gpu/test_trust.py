@@ -13,7 +13,7 @@ from hybrid.engine.devices import Choice
 from hybrid.engine.placing import Request, choose_placement
 from hybrid.engine.session import Session
 from hybrid.errors import HybridError
-from hybrid.kernels.cuda.device import Copy
+from hybrid.kernels.cuda.device import Copy, CudaDevice
 from hybrid.model.options import Options
 from hybrid.model.transformer import all_cold
 from hybrid.offline import account
@@ -137,6 +137,19 @@ def test_plans_that_no_longer_fit_their_budget_are_solved_again(card, cache, mon
     for context in (500 * MIB, 600 * MIB):  # first the plan of `split` is too large, and then the one solved for it
         monkeypatch.setattr(account, "CUDA_CONTEXT_BYTES", context)
         assert context < choose_placement(model, Request(), 1).hot_bytes <= 900 * MIB
+
+
+def test_a_gpu_that_fails_after_a_passed_check_gives_no_traceback(card, caplog, monkeypatch):
+    def lost(*_):
+        raise RuntimeError("CUDA error: unspecified launch failure\nFor debugging consider passing")
+
+    model, choice = small()
+    session = Session(model, choice, 1)
+    monkeypatch.setattr("torch.cuda.device", lost)
+    monkeypatch.setattr(StandIn, "run", CudaDevice.run)
+    with pytest.raises(HybridError, match=r"GPU failed \(RuntimeError: CUDA error: unspecified launch failure\)"):
+        session.logits([3])
+    assert Session(model, choice, 1).choice.device is None and "The GPU failed while loading" in caplog.text
 
 
 def test_without_triton_auto_stays_on_the_cpu_and_says_why(monkeypatch, caplog):

@@ -2,13 +2,14 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from functools import partial, wraps
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from hybrid.kernels.cuda.room import GpuMemoryError
+from hybrid.errors import HybridError
+from hybrid.kernels.cuda.room import GpuError, GpuMemoryError
 from hybrid.sizes import MAX_SIZE
 
 # Without the first, Triton fuses multiplies with adds. Without the second, some of its functions flush denormals.
@@ -80,13 +81,34 @@ class Device:
         return _Past()
 
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _reported(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """A fault in a kernel shows in whichever call comes next, and Triton's errors have no common class."""
+
+    @wraps(function)
+    def wrapper(*arguments: _P.args, **settings: _P.kwargs) -> _R:
+        try:
+            return function(*arguments, **settings)
+        except (HybridError, MemoryError):
+            raise
+        except Exception as error:
+            raise GpuError(error) from error
+
+    return wrapper
+
+
 class _CudaEvent:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._event, self._stream = torch.cuda.Event(), stream
 
+    @_reported
     def record(self) -> None:
         self._event.record(self._stream)
 
+    @_reported
     def synchronize(self) -> None:
         self._event.synchronize()
 
@@ -94,6 +116,7 @@ class _CudaEvent:
 class CudaDevice(Device):
     """The first visible GPU. Everything runs in order on its default stream, whichever thread calls."""
 
+    @_reported
     def __init__(self, graphs: bool = True) -> None:
         self._graphs, self._device = graphs, torch.device("cuda", 0)
         self._stream = torch.cuda.default_stream(self._device)
@@ -103,11 +126,13 @@ class CudaDevice(Device):
     def name(self) -> str:
         return torch.cuda.get_device_name(self._device)
 
+    @_reported
     def free_and_total_bytes(self) -> tuple[int, int]:
         gc.collect()  # a model that is no longer used may still hold its memory
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(0)
 
+    @_reported
     def memory(self, nbytes: int) -> Tensor:
         free = self.free_and_total_bytes()[0]
         if nbytes + _SPARE_BYTES > free:  # Windows would grant it, and page it over the bus
@@ -118,14 +143,17 @@ class CudaDevice(Device):
         except torch.cuda.OutOfMemoryError:
             raise GpuMemoryError(free) from None
 
+    @_reported
     def pinned(self, nbytes: int) -> Tensor:
         with torch.cuda.device(0):
             return torch.zeros(nbytes, dtype=torch.uint8, pin_memory=True)
 
+    @_reported
     def run(self, commands: Sequence[Command]) -> None:
         with torch.cuda.device(0), torch.cuda.stream(self._stream):
             super().run(commands)
 
+    @_reported
     def capture(self, commands: Sequence[Command]) -> Callable[[], None]:
         if not self._graphs:
             return super().capture(commands)
@@ -139,6 +167,7 @@ class CudaDevice(Device):
                 graph.capture_end()
         return partial(self._replay, graph)
 
+    @_reported
     def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
         if torch.cuda.current_stream() == self._stream:  # as it nearly always is, and switching takes microseconds
             return graph.replay()

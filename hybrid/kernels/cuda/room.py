@@ -27,6 +27,22 @@ class Room(NamedTuple):
         return self.layer_bytes + self.pass_bytes + self.window_bytes + self.table_bytes
 
 
+class GpuError(HybridError):
+    """From the driver, or from Triton or its compilers."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.reason = reason_for(cause)
+        super().__init__(f"The GPU failed ({self.reason}). `--vram-budget 0` gives the same results on the CPU.")
+
+
+def reason_for(error: Exception) -> str:
+    """In one line. Triton quotes source before the cause, and torch adds advice after it."""
+    if isinstance(error, GpuError):
+        return error.reason
+    text = str(error).splitlines()[0] if str(error).startswith("CUDA error") else str(error)
+    return f"{type(error).__name__}: {' '.join(text.split())[-300:].rstrip('.')}"
+
+
 class GpuMemoryError(HybridError):
     def __init__(self, free_bytes: int) -> None:
         super().__init__("The GPU is out of memory. Close other programs that use it, or give a smaller --vram-budget.")
