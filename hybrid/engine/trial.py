@@ -14,7 +14,7 @@ import numpy as np
 from hybrid.engine import devices
 from hybrid.engine.devices import Choice, load_choice, load_transformer
 from hybrid.errors import HybridError
-from hybrid.kernels.cuda.room import MATVEC_TOKENS, RECORDED_TOKENS, GpuMemoryError, reason_for
+from hybrid.kernels.cuda.room import MATVEC_TOKENS, RECORDED_TOKENS, SMALL_TILE_PAIRS, GpuMemoryError, reason_for
 from hybrid.model.description import Description
 from hybrid.model.options import Options
 from hybrid.model.transformer import Transformer, all_cold
@@ -54,11 +54,23 @@ def _sample(model: Description, choice: Choice) -> tuple[Description, Choice, st
     )
 
 
-def _logits(transformer: Transformer, batches: list[int]) -> bytes:
+def _batches(model: Description, choice: Choice) -> list[tuple[int, int]]:
+    """The tokens and the rows of logits of each pass: each size of tile, and one token three times."""
+    room = account.room(model, choice.budget_bytes)
+    most = min(room.batch, model.context)
+    ffns = (layer.ffn for layer in model.layers)
+    crowded = (SMALL_TILE_PAIRS * ffn.weights.experts // ffn.router.used + 1 for ffn in ffns if ffn.router)
+    long = max([min(_LONG, most), *(count for count in crowded if count <= most)])
+    short = min(MATVEC_TOKENS + 1, most)
+    return [(long, 1), (short, min(short, room.outputs)), (1, 1), (1, 1), (1, 1)]
+
+
+def _logits(transformer: Transformer, batches: list[tuple[int, int]]) -> bytes:
     found, start, model = [], 0, transformer.model
-    for count in batches:
+    for count, rows in batches:
         positions = np.arange(start, start + count) % model.context
-        found.append(transformer.forward((positions * 7919 % model.vocabulary).tolist(), positions, [count - 1]))
+        tokens = (positions * 7919 % model.vocabulary).tolist()
+        found.append(transformer.forward(tokens, positions, range(count - rows, count)))
         start += count
     return np.concatenate(found).tobytes()
 
@@ -66,8 +78,7 @@ def _logits(transformer: Transformer, batches: list[int]) -> bytes:
 def self_check(model: Description, choice: Choice, threads: int | None) -> Verdict:
     """Both sizes of batch, and then one token as it is recorded, captured and replayed."""
     model, choice, _ = _sample(model, choice)
-    most = min(account.room(model, choice.budget_bytes).batch, model.context)
-    batches = [min(count, most) for count in (_LONG, MATVEC_TOKENS + 1, 1, 1, 1)]
+    batches = _batches(model, choice)
     expected, reasons = _logits(load_transformer(model, threads), batches), list[str]()
     for graphs in (True, False):
         try:
@@ -85,7 +96,8 @@ def trusted(model: Description, choice: Choice, threads: int | None) -> Choice:
     """`choice`, or what is left of it after the self-check. A pass is remembered until something changes."""
     sources = b"".join(path.read_bytes() for path in sorted((Path(__file__).parents[1] / "kernels").rglob("*.py")))
     setting = (devices.open_device("cuda").name, devices.driver_version(), version("torch"), _triton_version())
-    name = hashlib.sha256(repr((setting, _sample(model, choice)[2])).encode() + sources).hexdigest()[:32]
+    sample, placed, kinds = _sample(model, choice)
+    name = hashlib.sha256(repr((setting, kinds, _batches(sample, placed))).encode() + sources).hexdigest()[:32]
     if (cache_root() / "checks" / name).exists():
         return choice
     log.info("Compiling kernels for this GPU, and comparing its bits with the CPU's. That is done once.")

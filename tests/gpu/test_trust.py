@@ -152,6 +152,17 @@ def test_a_gpu_that_fails_after_a_passed_check_gives_no_traceback(card, caplog, 
     assert Session(model, choice, 1).choice.device is None and "The GPU failed while loading" in caplog.text
 
 
+def test_the_self_check_launches_the_batch_kernels_that_a_long_prompt_and_a_draft_do(card):
+    model = synthetic_model(Shape(2, 32, 1, 1, 32, 40, 32, experts=8, used=2), Options(context=256))
+    choice, device = Choice(layer_placement(model, 3), "cuda", 1 << 30), StandIn(execute=False)
+    card.make = lambda graphs: device
+    trial.self_check(model, choice, 1)
+    checked, transformer = set(device._loaded), devices.load_choice(model, choice, 1)
+    for count, rows in ((256, 1), (16, 16)):
+        transformer.forward([3] * count, np.arange(count), range(count - rows, count))
+    assert not [variant for variant in device._loaded - checked if variant[0].__name__ == "matmul"]
+
+
 def test_without_triton_auto_stays_on_the_cpu_and_says_why(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(devices, "why_no_gpu", devices.why_no_triton)

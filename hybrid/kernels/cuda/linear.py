@@ -15,7 +15,7 @@ from hybrid.kernels import arithmetic as spec
 from hybrid.kernels.arithmetic import BLOCK, ceil_div, round_up
 from hybrid.kernels.cuda import blocks, products
 from hybrid.kernels.cuda.queue import NO_FAULT, Arena, Queue, power_above
-from hybrid.kernels.cuda.room import MATVEC_TOKENS
+from hybrid.kernels.cuda.room import MATVEC_TOKENS, SMALL_TILE_PAIRS
 from hybrid.kernels.interface import Ids, Linear, bad_weights
 from hybrid.kernels.reference.weights import round_blocks
 
@@ -62,7 +62,7 @@ class Routes(NamedTuple):
     @property
     def tile(self) -> int:
         """Pairs for one program of a batch."""
-        return 16 if self.pairs <= 32 * self.groups else 64
+        return 16 if self.pairs <= SMALL_TILE_PAIRS * self.groups else 64
 
 
 class Rounded(NamedTuple):

@@ -6,6 +6,7 @@ from hybrid.errors import HybridError
 
 ALIGNMENT = 16  # of every array
 MATVEC_TOKENS = 8  # more tokens than this go to the tensor cores
+SMALL_TILE_PAIRS = 32  # a batch with more pairs for each expert takes larger tiles, which are other kernels
 RECORDED_TOKENS = 32  # a pass with more is neither replayed nor captured
 NEURON_CHUNK = 128
 
