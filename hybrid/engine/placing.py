@@ -66,6 +66,9 @@ def choose_placement(model: Description, request: Request, threads: int | None) 
     fitted, draft_bytes = budget is None, request.draft.nbytes if request.draft else 0
     if budget is None:  # a draft model is loaded by now
         budget = _free_budget() + draft_bytes if device == "cuda" else MAX_SIZE
+        if draft_bytes and budget - draft_bytes < account.CUDA_CONTEXT_BYTES:
+            log.warning("The draft model leaves no room on the GPU, so the model itself runs on the CPU.")
+            return Choice(all_cold(model))
     left = budget_left(budget, draft_bytes, device)
     if device == "cuda":
         trial.measure_once(left, threads)

@@ -90,8 +90,8 @@ class Speculation:
             assert share is not None
             if choice.device and request.budget_bytes is not None:
                 budget_left(request.budget_bytes, share.nbytes, choice.device)
-            self.request = replace(request, draft=share if choice.device else share._replace(nbytes=0))
-            self.session = Session(drafting.model, choice, threads)
+            self.session = Session(drafting.model, choice, threads)  # this may fall back to the CPU
+            self.request = replace(request, draft=share if self.session.choice.device else share._replace(nbytes=0))
 
     def hot_bytes(self, target: Choice) -> int:
         """Of both models, with the CUDA context counted once."""

@@ -17,7 +17,7 @@ from hybrid.kernels.cuda.device import Copy, CudaDevice
 from hybrid.model.options import Options
 from hybrid.model.transformer import all_cold
 from hybrid.offline import account
-from hybrid.offline.plan import Conditions, plan_path, save_plan
+from hybrid.offline.plan import Conditions, DraftShare, plan_path, save_plan
 from hybrid.offline.rates import Rates, save_rates, stored_rates
 from hybrid.offline.split import layer_placement, solve_plan
 from hybrid.offline.synthetic import RELU_7B, Shape, synthetic_model
@@ -161,6 +161,12 @@ def test_the_self_check_launches_the_batch_kernels_that_a_long_prompt_and_a_draf
     for count, rows in ((256, 1), (16, 16)):
         transformer.forward([3] * count, np.arange(count), range(count - rows, count))
     assert not [variant for variant in device._loaded - checked if variant[0].__name__ == "matmul"]
+
+
+def test_a_draft_model_that_fills_the_gpu_leaves_the_model_on_the_cpu(card, caplog):
+    model, card.free_bytes = small()[0], 300 * MIB
+    assert choose_placement(model, Request(draft=DraftShare(model.file, 7 << 30)), 1).device is None
+    assert "leaves no room" in caplog.text
 
 
 def test_without_triton_auto_stays_on_the_cpu_and_says_why(monkeypatch, caplog):
