@@ -14,6 +14,10 @@ SHARED = ROOT.parent / "shared"
 # Tests work on tiny arrays, where torch's threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Each test has an empty cache, so on a GPU every model that it loads would be measured and self-checked first.
+if not os.environ.get("HYBRID_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 # Triton decides on import whether its own functions are interpreted, and transformers imports it before tests/gpu can.
 if find_spec("triton") and not os.environ.get("HYBRID_TEST_GPU"):
     with pytest.MonkeyPatch.context() as _patch:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from hybrid.kernels.cuda.device import Device
 
 _HEADROOM_BYTES = 128 << 20  # for activations and compiled kernels
-NO_DRIVER = "no NVIDIA driver is installed"
+NO_DRIVER, HIDDEN = "no NVIDIA driver is installed", "CUDA_VISIBLE_DEVICES is empty"
 _OLDEST_TRITON, _OLDEST_GPU = (3, 6), (8, 0)
 
 
@@ -74,6 +74,8 @@ def why_no_gpu() -> str | None:
         driver, count = _driver(), ctypes.c_int()
     except OSError:
         return NO_DRIVER
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return HIDDEN
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
         return "the NVIDIA driver finds no GPU"
     try:

@@ -122,7 +122,7 @@ def _usable_device(request: Request, asked: str | None) -> str | None:
         raise HybridError(f"The hot device cannot be cuda: {reason}. Leave --hot-device out to run on the CPU.")
     if asked:
         log.warning("%s needs a GPU, but %s. Everything runs on the CPU, with the same results.", asked, reason)
-    elif reason != devices.NO_DRIVER:
+    elif reason not in (devices.NO_DRIVER, devices.HIDDEN):
         log.warning("No GPU is used, since %s. Everything runs on the CPU, with the same results.", reason)
     return None
 

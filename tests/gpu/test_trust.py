@@ -169,6 +169,14 @@ def test_a_draft_model_that_fills_the_gpu_leaves_the_model_on_the_cpu(card, capl
     assert "leaves no room" in caplog.text
 
 
+def test_a_gpu_that_was_hidden_on_purpose_needs_no_notice(monkeypatch, caplog):
+    monkeypatch.setattr(devices, "_driver", object)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose_placement(small()[0], Request(), 1).device is None and not caplog.text
+    with pytest.raises(HybridError, match="cannot be cuda: CUDA_VISIBLE_DEVICES is empty"):
+        choose_placement(small()[0], Request("cuda"), 1)
+
+
 def test_without_triton_auto_stays_on_the_cpu_and_says_why(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setattr(devices, "why_no_gpu", devices.why_no_triton)
