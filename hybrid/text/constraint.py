@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 import numpy as np
@@ -10,6 +11,10 @@ from numpy.typing import NDArray
 
 from hybrid.errors import HybridError
 from hybrid.text.tokenizer import Tokenizer
+
+# llguidance follows references by recursion, and running out of stack there ends the process.
+# This holds the longest chain that the limits on rules, and on the objects of a schema, leave room for.
+_STACK_BYTES, _MOST_RULES = 128 << 20, 2048
 
 
 class Constraint:
@@ -57,13 +62,22 @@ class Constraints:
                 wrapper = llguidance.TokenizerWrapper(_Vocabulary(self._tokenizer, self._marker_ids))
                 self._compiled = llguidance.LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.end_ids))
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._compiled, lark, log_level=0, limits=limits)
+        with ThreadPoolExecutor(1) as compiler:
+            with self._lock:  # the size is a setting of the whole process
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiling = compiler.submit(llguidance.LLMatcher, self._compiled, lark, log_level=0, limits=limits)
+                finally:
+                    threading.stack_size(usual)
+            matcher = compiling.result()
         if matcher.is_error():
             raise HybridError(f"The schema or grammar cannot be used: {matcher.get_error():.300}")
         return Constraint(matcher)
 
 
 def from_gbnf(text: str) -> str:
+    if text.count("::=") > _MOST_RULES:
+        raise HybridError(f"The grammar has more than the limit of {_MOST_RULES} rules.")
     try:
         return gbnf_to_lark(text)
     except Exception as error:  # the converter has no exception of its own

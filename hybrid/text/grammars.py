@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping
 
+from hybrid.errors import HybridError
 from hybrid.text.template import Json
 from hybrid.text.tool_calls import Dialect, properties
 
 _ANY = r"/(?s:.*)/"
 _SPACE = r"/[ \n]{1,2}/?"
+_MOST_OBJECTS = 10_000  # bounds how deep llguidance can recurse through $ref
 
 
 class Grammar:
@@ -21,6 +23,8 @@ class Grammar:
         return "\n".join([f"start: {start}", *self._rules])
 
     def json(self, schema: Json, lenient: bool = False) -> str:
+        if _count_objects(schema) > _MOST_OBJECTS:
+            raise HybridError(f"A schema has more than the limit of {_MOST_OBJECTS} JSON objects.")
         # One fixed layout: given the choice, a small model can write white space for ever.
         style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": lenient}
         return self._rule("%json " + json.dumps(schema | {"x-guidance": style}))
@@ -95,3 +99,9 @@ class Grammar:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{option}: {body}")
         return name
+
+
+def _count_objects(value: object) -> int:
+    if isinstance(value, dict):
+        return 1 + sum(map(_count_objects, value.values()))
+    return sum(map(_count_objects, value)) if isinstance(value, list) else 0

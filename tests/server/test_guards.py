@@ -90,6 +90,21 @@ def test_size_limits(noisy):
     noisy.refused("/embedding", 404)
 
 
+def test_long_chains_of_references_do_not_end_the_process(command, files):
+    def schema(length):
+        links = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}]} for i in range(length)}
+        return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 7}}}
+
+    def grammar(length):
+        return f'root ::= r{length}\nr0 ::= "7"\n' + "".join(f"r{i + 1} ::= r{i}\n" for i in range(length))
+
+    server = command(files.chat)
+    assert server.ask("/completion", prompt="one", json_schema=schema(4990))["content"] == "7"
+    assert server.ask("/completion", prompt="one", grammar=grammar(2040))["content"] == "7"
+    assert "10000" in server.refused("/completion", prompt="one", json_schema=schema(5000))
+    assert "2048" in server.refused("/completion", prompt="one", grammar=grammar(3000))
+
+
 @pytest.mark.parametrize("body", [ChatCompletion, TextCompletion, LlamaCompletion, Detokenize])
 def test_every_number_has_limits_and_every_field_is_in_the_manual(body):
     def check(node):
