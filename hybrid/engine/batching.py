@@ -13,6 +13,7 @@ from hybrid.engine.session import Session
 from hybrid.engine.timings import Timings, working_seconds
 from hybrid.errors import HybridError
 from hybrid.kernels.interface import Floats
+from hybrid.report import log
 
 # A pass cannot be left halfway, so its length is how long other replies stall and a hang-up goes unnoticed.
 # Chunks are sized by the clock, which is safe because no bit of a result depends on them.
@@ -156,7 +157,9 @@ class Batcher:
                 for timings in counters:
                     timings.accepted += 1
                 job.advance(row)
-        except HybridError as error:
+        except Exception as error:  # even a bug in one reply's sampling must spare the others in the pass
+            if not isinstance(error, HybridError):
+                log.exception("A reply failed: %r", error)
             job.finish("error", error)
 
     def _forward(self, shares: list[_Share]) -> tuple[Floats, float]:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hybrid.engine.job import Job
 from tests.server.conftest import PATIENCE
 
 
@@ -86,3 +87,16 @@ def test_a_long_prompt_does_not_stall_another_reply(serve, files):
         assert short.result(PATIENCE)["tokens_predicted"] == 5
         assert all(set(slots) == {0, 1} and len(slots) == 32 for slots in gate.passes[1:7])
         gate.allow()
+
+
+def test_a_bug_in_one_reply_spares_the_others_in_its_pass(serve, files, monkeypatch):
+    server, advance = serve(files.chat, slots=2), Job.advance
+    monkeypatch.setattr(Job, "advance", lambda job, logits: 1 / 0 if job.prompt == [9] else advance(job, logits))
+    gate = Gate(server)
+    with ThreadPoolExecutor(2) as clients:
+        sound = clients.submit(server.ask, "/completion", prompt=[1], n_predict=5, ignore_eos=True)
+        until(lambda: gate.passes)
+        broken = clients.submit(server.refused, "/completion", 500, prompt=[9])
+        until(lambda: server.service.scheduler.load() == (2, 0))
+        gate.allow()
+    assert "log" in broken.result() and sound.result()["tokens_predicted"] == 5
