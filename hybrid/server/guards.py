@@ -31,7 +31,8 @@ class Guards:
         request = Request(scope, receive)
         try:
             self._check_sender(scope["path"], request.headers)
-            body = await _read(request)
+            # Parsing 8 MiB takes time from every reply, and these paths need no key.
+            body = b"" if scope["path"] in _OPEN_PATHS else await _read(request)
             if body:
                 await run_in_threadpool(read_json, body, "The body")
         except Refusal as refusal:

@@ -17,6 +17,7 @@ BODY = {"prompt": "one", "n_predict": 1}
 def test_api_keys(serve, files):
     server = serve(files.chat, keys=["first", "second"])
     assert server.get("/health").status_code == 200
+    assert server.request("GET", "/health", content=b"{").status_code == 200  # no body is parsed without a key
     for route in ("/props", "/metrics", "/v1/models", "/openapi.json"):
         assert server.get(route).status_code == 401
     tries = [("Authorization", "Bearer second"), ("X-Api-Key", "first"), ("Authorization", "Bearer fir"), ("a", "b")]
