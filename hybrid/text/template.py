@@ -43,11 +43,15 @@ class ChatTemplate:
             )
             self.source = self.tool_source = _CHATML
         # Other added tokens, such as runs of spaces, are ordinary text to the model.
+        # A template may spell a marker in pieces, as in `'<|' + role + '|>'`.
         self.markers = {
             text: token
             for text, token in tokenizer.markers.items()
-            if not tokenizer.piece(token) or (text.strip() and (text in self.source or text in self.tool_source))
+            if not tokenizer.piece(token)
+            or (text.startswith("<|") and text.endswith("|>"))
+            or (text.strip() and (text in self.source or text in self.tool_source))
         }
+        self._escaped = {text: json.dumps(text, ensure_ascii=False)[1:-1] for text in self.markers if len(text) > 1}
         self.stops = ["<|im_end|>"] if "<|im_end|>" in self.source and "<|im_end|>" not in self.markers else []
         names = {token: text for text, token in self.markers.items()}
         ids = {"bos_token": tokenizer.bos_id, "eos_token": file.get("tokenizer.ggml.eos_token_id", int, 2)}
@@ -63,7 +67,7 @@ class ChatTemplate:
     def render(self, messages: list[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
         """The prompt, for `encode`. Markers in the arguments are broken."""
         everything = json.dumps([messages, tools, variables], ensure_ascii=False)
-        markers = [text for text in self.markers if len(text) > 1 and text in everything]
+        markers = [text for text, escaped in self._escaped.items() if escaped in everything]
         in_replies = [text for text in markers if text not in _REPLY_MARKERS]
         values = _broken(dict(variables), markers) | self._constants
         values["messages"] = [_broken(m, in_replies if m["role"] == "assistant" else markers) for m in messages]

@@ -16,6 +16,7 @@ from hybrid.text.template import ChatTemplate, restored
 from hybrid.text.tokenizer import load_tokenizer
 from tests.hub import snapshot
 from tests.server.models import FAMILIES, IDS, WEATHER
+from tests.tiny import TOKENS, tiny_arrays, write_arrays
 
 USER = [{"role": "user", "content": "one"}]
 ARGUMENTS = '{"city": "Oslo", "days": 2}'
@@ -138,6 +139,17 @@ def test_markers_in_a_message_stay_text_and_bos_comes_once(load):
         markers = [token for token in ids if token in chat.template.markers.values()]
         assert markers == [1, IDS["<|im_start|>"], IDS["<|im_end|>"], IDS["<|im_start|>"]]
         assert chat.template.tokenizer.decode(ids) == f"user\n{text} assistant\n"
+
+
+@pytest.mark.parametrize(("marker", "kind"), [('<|"|>', 3), ("<|user|>", 4)], ids=["with a quote", "spelt in pieces"])
+def test_unusual_markers_in_a_message_stay_text(tmp_path, marker, kind):
+    (metadata, arrays), tokens = tiny_arrays("dense"), list(TOKENS)
+    tokens[4], metadata["tokenizer.ggml.token_type"][4] = marker, kind
+    source = f"{{{{ '<|' + '{marker[2:]}' + messages[0].content }}}}"
+    metadata |= {"tokenizer.ggml.tokens": tokens, "tokenizer.chat_template": source}
+    file = open_model_file(write_arrays(tmp_path / "m.gguf", metadata, arrays))
+    template = ChatTemplate(file, load_tokenizer(file))
+    assert template.encode(template.render([{"role": "user", "content": marker}], [], {})).count(4) == 1
 
 
 @pytest.mark.parametrize(
