@@ -21,6 +21,7 @@ def openai_routes(service: Service) -> APIRouter:
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "hybrid"}
 
     @router.get("/v1/models")
+    @router.get("/models", include_in_schema=False)
     async def models() -> Json:
         return {"object": "list", "data": [card]}
 

@@ -22,7 +22,8 @@ _OFF: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "n_indent"), (0,)),
     **dict.fromkeys(("suffix", "lora", "image_data", "functions", "audio"), ("", [])),
     **dict.fromkeys(("post_sampling_probs", "grammar_lazy"), (False,)),
-    **{"tfs_z": (1,), "best_of": (1,), "min_keep": (0, 1), "top_n_sigma": (0, -1), "modalities": (["text"],)},
+    **dict.fromkeys(("tfs_z", "best_of", "n_cmpl"), (1,)),
+    **{"min_keep": (0, 1), "top_n_sigma": (0, -1), "modalities": (["text"],)},
 }
 _HARMLESS = {"model", "user", "metadata", "store", "slot_id", "id_slot", "n_keep", "mirostat_tau", "mirostat_eta"}
 _MOST_NOTICES = 64
@@ -34,8 +35,15 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _tidied(cls, data: Any) -> Any:
+        """Without nulls, and with 40.0 as 40: JSON has one kind of number."""
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in data.items()
+            if value is not None
+        }
 
 
 class StreamOptions(Body):
@@ -47,7 +55,9 @@ class Generate(Body):
 
     model_config = ConfigDict(extra="allow")
 
-    max_tokens: Limit = Field(-1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "n_predict"))
+    max_tokens: Annotated[int, Field(ge=-2, le=_MOST)] = Field(
+        -1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "n_predict")
+    )
     temperature: Annotated[float, Field(ge=-100, le=100)] | None = None
     top_k: Limit | None = None
     top_p: Share | None = None

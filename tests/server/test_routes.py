@@ -135,3 +135,11 @@ def test_tokenize_and_the_rest(scripted):
     assert "no token" in scripted.refused("/detokenize", tokens=[9999])
     props = scripted.get("/props").json()
     assert (props["total_slots"], props["default_generation_settings"]["n_ctx"]) == (1, 128)
+
+
+def test_spellings_of_llama_cpp_clients(scripted):
+    usual = scripted.ask("/completion", prompt="one", top_k=1)["tokens"]
+    assert scripted.ask("/completion", prompt="one", top_k=1.0, n_predict=-2, n_cmpl=1)["tokens"] == usual
+    assert "top_k" in scripted.refused("/completion", prompt="one", top_k=1.5)
+    assert "n_cmpl" in scripted.refused("/completion", prompt="one", n_cmpl=2)
+    assert scripted.get("/models").json() == scripted.get("/v1/models").json()
