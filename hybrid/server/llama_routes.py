@@ -117,7 +117,7 @@ class _Writer:
     def _part(self, steps: list[Step]) -> Json:
         part = {"content": "".join(step.text for step in steps), "tokens": [step.token for step in steps]}
         if self._body.n_probs:
-            part["completion_probabilities"] = logprobs.entries(self._service.tokenizer, steps)
+            part["completion_probabilities"] = logprobs.probabilities(self._service.tokenizer, steps)
         return part | {"index": 0, "stop": False, "id_slot": self._job.slot, "slot_id": self._job.slot}
 
     def _last(self, steps: list[Step]) -> Json:

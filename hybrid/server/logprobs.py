@@ -1,4 +1,6 @@
-"""Log probabilities, in the two shapes that clients know."""
+"""Log probabilities, in the shapes that clients know."""
+
+import math
 
 from hybrid.engine.job import Step
 from hybrid.text.template import Json
@@ -13,6 +15,15 @@ def entries(tokenizer: Tokenizer, steps: list[Step]) -> list[Json]:
         return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
 
     return [entry(step.token, step.logprob) | {"top_logprobs": [entry(*pair) for pair in step.top]} for step in steps]
+
+
+def probabilities(tokenizer: Tokenizer, steps: list[Step]) -> list[Json]:
+    """`entries`, with the fields that clients of PowerInfer and of older llama.cpp read."""
+    found = entries(tokenizer, steps)
+    for entry in found:
+        entry["content"] = entry["token"]
+        entry["probs"] = [{"tok_str": top["token"], "prob": math.exp(top["logprob"])} for top in entry["top_logprobs"]]
+    return found
 
 
 def columns(tokenizer: Tokenizer, steps: list[Step], offsets: list[int]) -> Json:

@@ -88,6 +88,7 @@ def test_greedy_replies_have_five_real_candidates(noisy):
         values = [top["logprob"] for top in entry["top_logprobs"]]
         assert len(values) == 5 and values == sorted(values, reverse=True) and all(map(math.isfinite, values))
         assert (entry["id"], entry["logprob"]) == (entry["top_logprobs"][0]["id"], values[0])
+        assert entry["probs"][0] == {"tok_str": entry["content"], "prob": math.exp(values[0])}
     columns = noisy.ask("/v1/completions", logprobs=5, **body)["choices"][0]["logprobs"]
     assert [next(iter(top)) for top in columns["top_logprobs"]] == columns["tokens"] != []
     assert {len(top) for top in columns["top_logprobs"]} == {5}
