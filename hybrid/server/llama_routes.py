@@ -38,7 +38,7 @@ def llama_routes(service: Service) -> APIRouter:
         for index, part in enumerate(parts):
             ids += [part] if isinstance(part, int) else tokenizer.encode(part, add_bos=index == 0)
         lark = json_grammar(body.json_schema)
-        job = service.job(body, ids, stops=[system.anti_prompt], lark=lark, top_logprobs=body.n_probs or None)
+        (job,) = service.jobs(body, [ids], stops=[system.anti_prompt], lark=lark, top_logprobs=body.n_probs or None)
         return Answer(service.scheduler, _Writer(service, body, job), body.stream)
 
     @router.post("/tokenize")

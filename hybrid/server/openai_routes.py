@@ -5,7 +5,7 @@ import time
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from hybrid.engine.session import check_length, prompt_tokens
+from hybrid.engine.session import check_length
 from hybrid.server.answer import Answer
 from hybrid.server.errors import Refusal
 from hybrid.server.guards import read_json
@@ -38,11 +38,7 @@ def openai_routes(service: Service) -> APIRouter:
         if len(prompts) * body.n > MAX_CHOICES:
             raise Refusal(400, f"The prompts times n are more than the limit of {MAX_CHOICES} choices.", "n")
         lark, score = json_grammar(body.wanted_schema()), body.echo and body.logprobs is not None
-        jobs = [
-            service.job(body, ids, choice=choice, lark=lark, top_logprobs=body.logprobs, score_prompt=score)
-            for ids in (prompt_tokens(service.model, service.tokenizer, prompt) for prompt in prompts)
-            for choice in range(body.n)
-        ]
+        jobs = service.jobs(body, prompts, n=body.n, lark=lark, top_logprobs=body.logprobs, score_prompt=score)
         return Answer(service.scheduler, TextWriter(service, body, jobs, body.echo), body.stream)
 
     @router.post("/v1/chat/completions")
@@ -53,10 +49,7 @@ def openai_routes(service: Service) -> APIRouter:
         check_length(service.model, len(rendered))
         ids, lark, shown = chat.template.encode(rendered), chat.grammar(talk, rendered), chat.shown(talk)
         stops, top = chat.template.stops, body.top_logprobs if body.logprobs or body.top_logprobs else None
-        jobs = [
-            service.job(body, ids, choice=choice, stops=stops, lark=lark, top_logprobs=top, chat_markers=shown)
-            for choice in range(body.n)
-        ]
+        jobs = service.jobs(body, [ids], n=body.n, stops=stops, lark=lark, top_logprobs=top, chat_markers=shown)
         writer = ChatWriter(service, body, jobs, [chat.reader(talk, rendered) for _ in jobs])
         return Answer(service.scheduler, writer, body.stream)
 

@@ -1,7 +1,7 @@
-"""What all routes share: the model's vocabulary, the server's defaults, and making a job from a request."""
+"""What all routes share: the model's vocabulary, the server's defaults, and making the jobs of a request."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
@@ -37,49 +37,54 @@ class Service:
     def _constraints(self) -> Constraints:
         return Constraints(self.tokenizer, self.chat.template.markers.values())
 
-    def job(
+    def jobs(
         self,
         body: Generate,
-        prompt: str | Sequence[int],
+        prompts: Iterable[str | Sequence[int]],
         *,
-        choice: int = 0,
+        n: int = 1,
         stops: Sequence[str] = (),
         lark: str | None = None,
         top_logprobs: int | None = None,
         score_prompt: bool = False,
         chat_markers: Collection[int] | None = None,
-    ) -> Job:
-        """`choice` counts the replies to one prompt. `chat_markers` makes it a turn, which shows those tokens."""
-        tokenizer = self.tokenizer
-        ids = prompt_tokens(self.model, tokenizer, prompt, spare=0 if body.max_tokens == 0 else 1)
-        if self.log_prompts:
-            log.info("prompt: %r", tokenizer.decode(ids, special=True))
-        limits = (self.model.context - len(ids), body.max_tokens, self.most_tokens)
+    ) -> list[Job]:
+        """`n` for each prompt. `chat_markers` makes them turns, which show those tokens."""
+        tokenizer, spare = self.tokenizer, 0 if body.max_tokens == 0 else 1
+        checked = [prompt_tokens(self.model, tokenizer, prompt, spare) for prompt in prompts]
         newline = [] if body.penalize_nl else tokenizer.encode_fragment("\n")
         banned = tokenizer.end_ids if body.ignore_eos else ()
         stops = [*stops, *([body.stop] if isinstance(body.stop, str) else body.stop)]
-        at_start = chat_markers is not None or not any(map(tokenizer.piece, ids))
         if body.grammar and lark:
             raise HybridError("grammar does not go with a JSON schema or a forced tool call. Leave one out.")
+        # These can take a second, so they are made once for all the replies.
         lark = from_gbnf(body.grammar) if body.grammar else lark
-        return Job(
-            ids,
-            min(limit for limit in limits if limit is not None and limit >= 0),
-            Sampler(self._sampling(body, choice), tokenizer.size, banned, newline),
-            TextStream(tokenizer, stops, at_start, chat_markers or ()),
-            tokenizer.end_ids,
-            self._constraints.start(lark) if lark else None,
-            top_logprobs,
-            score_prompt,
-            body.cache_prompt,
-        )
+        constraint, sampling = self._constraints.start(lark) if lark else None, self._sampling(body)
+        jobs = []
+        for ids in checked:
+            if self.log_prompts:
+                log.info("prompt: %r", tokenizer.decode(ids, special=True))
+            limits = (self.model.context - len(ids), body.max_tokens, self.most_tokens)
+            at_start = chat_markers is not None or not any(map(tokenizer.piece, ids))
+            jobs += [
+                Job(
+                    ids,
+                    min(limit for limit in limits if limit is not None and limit >= 0),
+                    Sampler(_for_choice(sampling, choice), tokenizer.size, banned, newline),
+                    TextStream(tokenizer, stops, at_start, chat_markers or ()),
+                    tokenizer.end_ids,
+                    constraint.copy() if constraint else None,
+                    top_logprobs,
+                    score_prompt,
+                    body.cache_prompt,
+                )
+                for choice in range(n)
+            ]
+        return jobs
 
-    def _sampling(self, body: Generate, choice: int) -> Sampling:
+    def _sampling(self, body: Generate) -> Sampling:
         given = {f.name: value for f in fields(Sampling) if (value := getattr(body, f.name)) is not None}
-        settings = replace(self.sampling, **given | self._normalised(body))
-        if settings.seed is None or settings.seed < 0:
-            return settings
-        return replace(settings, seed=(settings.seed + choice) % 2**64)
+        return replace(self.sampling, **given | self._normalised(body))
 
     def _normalised(self, body: Generate) -> Json:
         """The settings that clients spell in ways that `Sampling` does not take."""
@@ -96,6 +101,12 @@ class Service:
         if body.seed is not None and body.seed < -1:
             settings["seed"] = body.seed % 2**64
         return settings
+
+
+def _for_choice(settings: Sampling, choice: int) -> Sampling:
+    if settings.seed is None or settings.seed < 0:
+        return settings
+    return replace(settings, seed=(settings.seed + choice) % 2**64)
 
 
 def json_grammar(schema: Json | None) -> str | None:

@@ -23,6 +23,10 @@ class Constraint:
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
 
+    def copy(self) -> "Constraint":
+        """One that shares no state with this."""
+        return Constraint(self._matcher.deep_copy())
+
     @property
     def complete(self) -> bool:
         """Whether the grammar is satisfied and allows nothing more."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.text.constraint import Constraints
 from tests.cli.scripted import EOS, words
 
 GREEDY = {"temperature": 0}
@@ -144,3 +145,11 @@ def test_spellings_of_llama_cpp_clients(scripted):
     assert "top_k" in scripted.refused("/completion", prompt="one", top_k=1.5)
     assert "n_cmpl" in scripted.refused("/completion", prompt="one", n_cmpl=2)
     assert scripted.get("/models").json() == scripted.get("/v1/models").json()
+
+
+def test_the_choices_of_a_request_compile_its_grammar_once_and_follow_it_apart(noisy, monkeypatch):
+    body, compiled, start = {"prompt": "one", "grammar": "root ::= [a-z]{9}", "temperature": 9}, [], Constraints.start
+    alone = [noisy.ask("/v1/completions", seed=seed, **body)["choices"][0]["text"] for seed in range(3)]
+    monkeypatch.setattr(Constraints, "start", lambda self, lark: compiled.append(lark) or start(self, lark))
+    together = [choice["text"] for choice in noisy.ask("/v1/completions", seed=0, n=3, **body)["choices"]]
+    assert together == alone and len(set(alone)) == 3 and len(compiled) == 1
