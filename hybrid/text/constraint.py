@@ -1,12 +1,13 @@
 """Holding a reply to a grammar, with llguidance."""
 
+import re
 import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 import numpy as np
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance.gbnf_to_lark import RepetitionNode, gbnf_to_lark
 from numpy.typing import NDArray
 
 from hybrid.errors import HybridError
@@ -15,6 +16,8 @@ from hybrid.text.tokenizer import Tokenizer
 # llguidance follows references by recursion, and running out of stack there ends the process.
 # This holds the longest chain that the limits on rules, and on the objects of a schema, leave room for.
 _STACK_BYTES, _MOST_RULES = 128 << 20, 2048
+# Otherwise the converter writes `(x+)?` as `x+?`, which llguidance cannot parse.
+RepetitionNode.is_atomic = lambda self: False  # type: ignore[method-assign]
 
 
 class Constraint:
@@ -83,9 +86,19 @@ def from_gbnf(text: str) -> str:
     if text.count("::=") > _MOST_RULES:
         raise HybridError(f"The grammar has more than the limit of {_MOST_RULES} rules.")
     try:
-        return gbnf_to_lark(text)
+        lark = gbnf_to_lark(text)
     except Exception as error:  # the converter has no exception of its own
         raise HybridError(f"The grammar is not valid GBNF: {error!s:.300}") from None
+    # Each rule with no recursion, but the root, has become a terminal, in capitals. The lexer is greedy, so
+    # `word ::= [a-z]+` would swallow an "end" after it. Within one terminal that cannot happen.
+    if re.findall(r"(?m)^[a-z]\w*:", lark) == ["start:"] and "root" not in re.findall(r"[\w-]+", _uses(text)):
+        return re.sub(r"(?m)^start:", "start: WHOLE__ROOT\nWHOLE__ROOT:", lark)
+    return lark
+
+
+def _uses(gbnf: str) -> str:
+    """What is left without literals, character classes, comments and the names being defined."""
+    return re.sub(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|#.*|(?<![\w-])[\w-]+\s*::=', " ", gbnf)
 
 
 class _Vocabulary:

@@ -153,3 +153,17 @@ def test_the_choices_of_a_request_compile_its_grammar_once_and_follow_it_apart(n
     monkeypatch.setattr(Constraints, "start", lambda self, lark: compiled.append(lark) or start(self, lark))
     together = [choice["text"] for choice in noisy.ask("/v1/completions", seed=0, n=3, **body)["choices"]]
     assert together == alone and len(set(alone)) == 3 and len(compiled) == 1
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= w "x!" # root\nw ::= [a-z]+',
+        'root ::= ("x"+)? "!"',
+        'root ::= "y" root | "xx!"',
+        'root ::= "xx!" | "root"',
+    ],
+)
+def test_grammars_mean_what_they_do_in_llama_cpp(noisy, grammar):
+    body = {"prompt": "one", "n_predict": 9, "temperature": 0, "logit_bias": [["x", 50], ["!", 90]]}
+    assert noisy.ask("/completion", grammar=grammar, **body)["content"] in ("xx!", "!")
