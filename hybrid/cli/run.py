@@ -97,6 +97,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Continue a text."""
+    started = time.perf_counter()  # before the flags are checked, since that imports the engine
     if extra.log_disable:
         log.setLevel(logging.WARNING)
     if limit is not None and limit < -2:
@@ -105,12 +106,13 @@ def run(
         raise HybridError("--json describes one reply, so it does not go with interactive mode. Leave one out.")
     request = replace(placement.request(), cold_neurons=extra.disable_gpu_index)
     sampling, rope_keys = sampler_flags.sampling(), extra.rope_keys()
-    stops, prompt = [source.unescaped(text) for text in stop or ()], source.read(from_pipe=not turns.on)
+    stops, asked = [source.unescaped(text) for text in stop or ()], time.perf_counter()
+    prompt = source.read(from_pipe=not turns.on)
+    started += time.perf_counter() - asked  # the wait for a pipe is another program's time
     turns = replace(turns, in_prefix=source.unescaped(turns.in_prefix), in_suffix=source.unescaped(turns.in_suffix))
     if prompt is None and not turns.on:
         prompt, limit = DEFAULT_PROMPT, DEFAULT_PROMPT_TOKENS if limit is None else limit
     max_tokens = None if limit is None or limit < 0 else limit
-    started = time.perf_counter()  # after the wait for a pipe
 
     from hybrid.cli.logits_file import record_logits
     from hybrid.cli.speaker import Speaker

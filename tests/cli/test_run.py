@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.cli.options import PlacementFlags
 from hybrid.cli.run import DEFAULT_PROMPT
 from hybrid.kernels.cpu.compiler import Kernel
 from hybrid.model.transformer import Transformer
@@ -69,6 +70,20 @@ def test_timings_count_what_was_done_and_leave_compiling_out(cli, models, monkey
     expected = {"prompt_n": 3, "prompt_ms": 500, "prompt_per_second": 6, "compile_ms": 42000, "load_ms": 0}
     expected |= {"predicted_n": 5, "predicted_ms": 1250, "predicted_per_second": 4, "total_ms": 43750}
     assert timings.items() >= expected.items()
+
+
+def test_loading_counts_the_import_of_the_engine_but_not_the_wait_for_a_pipe(cli, models, monkeypatch):
+    clock, request = [0.0], PlacementFlags.request
+
+    def after(seconds, result):
+        clock[0] += seconds
+        return result
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(PlacementFlags, "request", lambda self: after(2, request(self)))  # the first to import it
+    monkeypatch.setattr("hybrid.cli.run.piped_text", lambda: after(60, "one two"))
+    timings = cli.json("run", "-m", models.scripted, "-n", 1, "-t", 1)["timings"]
+    assert timings["load_ms"] == timings["total_ms"] == 2000
 
 
 @pytest.mark.parametrize(
