@@ -20,6 +20,9 @@ from hybrid.report import log
 
 TYPES = ("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 
+PRICE_PREFIX = "hybrid.training."
+"""Of the keys that hold what `hybrid train` measured."""
+
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _KEPT_TYPES = ("MXFP4", "I8", "I16", "I32", "I64")  # a model in MXFP4 was trained in it: any other type only loses
 _WORKERS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
@@ -69,6 +72,8 @@ def quantize(source: Path, target: Path, type_name: str) -> None:
         "general.quantization_version": GGML_QUANT_VERSION,
         "general.file_type": int(file_type),
     }
+    if any(types[tensor.name] != tensor.type for tensor in model.tensors):  # it was measured on other weights
+        metadata = {key: value for key, value in metadata.items() if not key.startswith(PRICE_PREFIX)}
     with ThreadPoolExecutor(_WORKERS) as pool:
         tensors = [
             replace(tensor, type=types[tensor.name], data=partial(_recode, source, tensor, types[tensor.name], pool))

@@ -17,6 +17,12 @@ def test_a_trained_file_shows_its_price_anywhere(train, cli, tmp_path):
     assert f"KL: {result['kl']:.4f}" in elsewhere and "thresholds" in elsewhere and "no profile" in elsewhere
 
 
+def test_quantising_a_trained_file_drops_its_price(train, cli, tmp_path):
+    cli.json("quantize", train(tiny_model(tmp_path, "dense"), 0.1)["output"], tmp_path / "smaller.gguf", "Q4_0")
+    facts = cli.json("inspect", "-m", tmp_path / "smaller.gguf")
+    assert facts["training"] is None and "thresholds" in {layer["selector"] for layer in facts["layers"]}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_plan_is_shown_and_drawn(cli, tmp_path, kind):
     model, picture = tiny_model(tmp_path, kind), tmp_path / "picture.png"

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from hybrid.formats.gguf_file import ModelFile
+from hybrid.formats.quantize import PRICE_PREFIX
 from hybrid.sizes import format_size
-
-_PREFIX = "hybrid.training."
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Price:
     dense_bytes_per_token: int
 
     def metadata(self) -> dict[str, Any]:
-        return {_PREFIX + key: np.float64(v) if isinstance(v, float) else v for key, v in asdict(self).items()}
+        return {PRICE_PREFIX + key: np.float64(v) if isinstance(v, float) else v for key, v in asdict(self).items()}
 
     def lines(self) -> list[str]:
         what = f"on top of the dense file's {self.dense_kl:.4f} from the" if self.dense_kl else "from the"
@@ -40,7 +39,7 @@ class Price:
 
 
 def read_price(file: ModelFile) -> Price | None:
-    if f"{_PREFIX}kl" not in file.metadata:
+    if f"{PRICE_PREFIX}kl" not in file.metadata:
         return None
     kinds: dict[str, Any] = {field.name: field.type for field in fields(Price)}
-    return Price(**{name: file.get(_PREFIX + name, kind) for name, kind in kinds.items()})
+    return Price(**{name: file.get(PRICE_PREFIX + name, kind) for name, kind in kinds.items()})
