@@ -25,6 +25,7 @@ PRICE_PREFIX = "hybrid.training."
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 _KEPT_TYPES = ("MXFP4", "I8", "I16", "I32", "I64")  # a model in MXFP4 was trained in it: any other type only loses
+_NEURON_MAJOR_TYPES = {"Q4_1": "Q5_0", "Q5_1": "Q8_0", "Q6_K": "Q8_0"}  # the next wider type that the kernels take
 _WORKERS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
@@ -105,6 +106,8 @@ def choose_types(model: Source, type_name: str) -> dict[str, str]:
             wanted = "Q8_0" if architecture == "falcon" else "Q6_K"
         elif eight_experts and name.endswith(("attn_k.weight", "attn_v.weight")):
             wanted = "Q8_0"  # beside Mixtral's experts these are tiny
+        elif name.endswith(("ffn_down_t.weight", "ffn_down_exps_t.weight")):
+            wanted = _NEURON_MAJOR_TYPES.get(type_name, type_name)
         return next(kind for kind in (wanted, "Q8_0", "F16") if tensor.shape[-1] % BLOCKS[kind][0] == 0)
 
     return {tensor.name: choose(tensor) for tensor in model.tensors}

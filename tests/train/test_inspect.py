@@ -23,6 +23,12 @@ def test_quantising_a_trained_file_drops_its_price(train, cli, tmp_path):
     assert facts["training"] is None and "thresholds" in {layer["selector"] for layer in facts["layers"]}
 
 
+@pytest.mark.parametrize(("asked", "down"), [("Q4_1", "Q5_0"), ("Q5_1", "Q8_0"), ("Q6_K", "Q8_0"), ("Q5_0", "Q5_0")])
+def test_a_quantised_sparse_file_still_loads(cli, tmp_path, asked, down):
+    cli.json("quantize", tiny_model(tmp_path, "predictor"), tmp_path / "other.gguf", asked)
+    assert {layer["down_type"] for layer in cli.json("inspect", "-m", tmp_path / "other.gguf")["layers"]} == {down}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_plan_is_shown_and_drawn(cli, tmp_path, kind):
     model, picture = tiny_model(tmp_path, kind), tmp_path / "picture.png"
