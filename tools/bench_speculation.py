@@ -57,6 +57,8 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--ways", nargs="+", choices=("model", "lookup", "both"), default=["model", "lookup"])
     options = parser.parse_args()
+    if min(options.tokens, options.repetitions) < 1:
+        parser.error("--tokens and --repetitions must be 1 or more")
     models = {
         way: hybrid.load(
             options.model,
@@ -87,4 +89,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except hybrid.HybridError as error:
+        sys.exit(f"error: {error}")

@@ -92,3 +92,10 @@ def test_the_comparison_takes_medians_of_the_counted_runs(models, tmp_path):
         _, _, _, ours, peers, ratio, _, _ = (cell.strip() for cell in line.split("|"))
         assert float(peers) == theirs
         assert float(ratio.removesuffix("x")) == pytest.approx(float(ours) / theirs, abs=0.02)
+
+
+@pytest.mark.parametrize(("flags", "words"), [((), "no such file"), (("-r", "0"), "1 or more")])
+def test_the_speculation_benchmark_names_bad_input(tmp_path, flags, words):
+    command = [sys.executable, "-m", "tools.bench_speculation", tmp_path / "missing.gguf", *flags]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode and words in done.stderr and "Traceback" not in done.stderr
