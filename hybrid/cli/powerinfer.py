@@ -43,7 +43,7 @@ IGNORED: dict[str, tuple[bool, str]] = _by_flag(  # whether it takes a value, an
 REFUSED: dict[str, tuple[float | None, str]] = _by_flag(  # the value that changes nothing, and the message
     {
         "--lora --lora-scaled --lora-base": (None, "Hybrid has no LoRA. Merge the adapter into the model first"),
-        "--grammar --grammar-file": (None, "Hybrid has no grammars. Leave the flag out"),
+        "--grammar --grammar-file": (None, "`hybrid run` has no grammars. Send `grammar` to `hybrid serve`"),
         "--mirostat": (0, "Hybrid has no mirostat. Use --top-p or --min-p"),
         "--tfs": (1, "Hybrid has no tail-free sampling. Use --top-p or --min-p"),
         "--cfg-scale": (1, "Hybrid has no classifier-free guidance. Leave the flag out"),
@@ -51,7 +51,7 @@ REFUSED: dict[str, tuple[float | None, str]] = _by_flag(  # the value that chang
         "-mg --main-gpu": (0, "Hybrid uses the first GPU. Choose another with CUDA_VISIBLE_DEVICES"),
         "-np --parallel -ns --sequences": (1, "`hybrid run` continues one text. Leave the flag out"),
         "--random-prompt": (None, "Hybrid has no random prompts. Give one with -p"),
-        "-cml --chatml": (None, "write the markers with -i, --in-prefix and --in-suffix instead"),
+        "-cml --chatml": (None, "use `hybrid chat`, which applies the model's own template"),
         "--host --port --path -to --timeout --embedding -spf --system-prompt-file": (
             None,
             "it belongs to PowerInfer's server, not to `main`. Leave it out",
