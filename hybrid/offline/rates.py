@@ -12,6 +12,7 @@ from hybrid.storage import atomic_write, cache_folder, cache_root
 from solver import Hardware
 
 _NOMINAL = Hardware()
+_VERSION = 1  # raise it when the fields or their meanings change, so that older figures are not used
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Rates:
 
 def _path() -> Path:
     """Machines may share a cache."""
-    return cache_root() / "machines" / f"{hashlib.sha256(platform.node().encode()).hexdigest()[:16]}.json"
+    machine = hashlib.sha256(platform.node().encode()).hexdigest()[:16]
+    return cache_root() / "machines" / f"{machine}-v{_VERSION}.json"
 
 
 def save_rates(rates: Rates) -> None:
