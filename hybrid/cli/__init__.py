@@ -1,5 +1,7 @@
 """The `hybrid` command. Its modules import the engine inside their commands, so that `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -71,6 +73,7 @@ def _fail(message: object) -> NoReturn:
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the cores that ours need
+    atexit.register(gc.freeze)  # collecting Numba's objects on the way out takes most of a second
     if not log.handlers:
         log.addHandler(_Stderr())
     log.setLevel(logging.INFO)

@@ -129,3 +129,9 @@ def test_help_is_light_and_keeps_the_compatibility_flags_out():
     modules, done = imported_by("run", "--help")
     assert not modules & {"numpy", "numba", "torch"}
     assert "--vram-budget" in done.stdout and "--rope" not in done.stdout and "powerinfer.md" in done.stdout
+
+
+def test_python_collects_no_garbage_on_its_way_out():
+    code = "import atexit, gc; atexit.register(lambda: print(gc.get_freeze_count())); import hybrid.__main__"
+    done = subprocess.run([sys.executable, "-c", code, "--help"], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert int(done.stdout.split()[-1]) > 10_000
