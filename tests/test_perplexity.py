@@ -47,6 +47,7 @@ def test_bad_input(hybrid_cli, tmp_path, text):
     path = tiny_model(tmp_path, "dense")
     assert "no text" in hybrid_cli.error("perplexity", "-m", path)
     assert "smaller -c" in hybrid_cli.error("perplexity", "-m", path, stdin=b"one two")
+    assert "smaller -c" in hybrid_cli.error("perplexity", "-m", path, "--chunks", 1 << 70, stdin=b"one two")
     assert "--chunks" in hybrid_cli.error("perplexity", "-m", path, "-f", text, "--chunks", 0)
     assert "none to score" in hybrid_cli.error("perplexity", "-m", path, "-f", text, "-c", 2)
     metadata, arrays = tiny_arrays("dense")

@@ -1,5 +1,6 @@
 """`hybrid perplexity`."""
 
+import sys
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -50,7 +51,8 @@ def perplexity(
         raise HybridError(f"A chunk of {length} tokens leaves none to score. Use -c {_SHORTEST_CHUNK} or more.")
     if length > model.trained_context:
         log.warning("The model was trained on %d positions, and scores badly beyond them.", model.trained_context)
-    count = sum(1 for _ in islice(token_chunks(tokenizer, text, length), None if chunks == -1 else chunks))
+    most = None if chunks == -1 else min(chunks, sys.maxsize)
+    count = sum(1 for _ in islice(token_chunks(tokenizer, text, length), most))
     if not count:
         raise HybridError(
             f"{file or 'The standard input'}: the text has {len(tokenizer.encode(text, parse_special=False))} tokens, "
