@@ -51,7 +51,7 @@ def hybrid(work: Work) -> Rates:
 
 def llama_bench(program: Path, work: Work, *flags: object) -> Rates:
     """Where a kind of test runs twice, the first is a warm-up and the second counts."""
-    common = ("-m", work.dense, "-t", work.threads, "-r", 1, "-o", "json")
+    common = ("-m", work.dense, "-t", work.threads, "-r", 1, "-ngl", 0, "-o", "json")
     text = output_of(program, *common, *flags).stdout
     tests = json.loads(text[text.index("[") :])
     return {"decode" if test["n_gen"] else "prompt": test["avg_ts"] for test in tests}
