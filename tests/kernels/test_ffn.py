@@ -200,6 +200,8 @@ def test_many_equal_neurons_with_every_code_at_its_extreme(isa, type_name, by_ne
 def arrays_within(thing):
     if isinstance(thing, np.ndarray):
         yield thing
+    elif isinstance(thing, dict):
+        yield from arrays_within(list(thing.values()))
     elif isinstance(thing, list | tuple) or type(thing).__module__.startswith("hybrid.kernels.cpu"):
         for item in thing if isinstance(thing, list | tuple) else vars(thing).values():
             yield from arrays_within(item)
