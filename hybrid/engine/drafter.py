@@ -11,7 +11,9 @@ from hybrid.engine.pacing import Costs, Record
 from hybrid.engine.sampling import Sampler
 from hybrid.engine.session import Session
 from hybrid.engine.timings import working_seconds
+from hybrid.errors import HybridError
 from hybrid.kernels.interface import Floats
+from hybrid.report import log
 
 _MARGIN = 1.04  # a smaller gain is within the error of the estimates
 _WARINESS = 0.04  # is added to the margin for each plain pass that the draft model has lost
@@ -51,8 +53,14 @@ class Drafter:
             speeds = _speeds([record.chance(odds) for _, odds in self._guesses[record]], passes)
             if max(speeds) > _MARGIN * speed:
                 count, speed = speeds.index(max(speeds)), max(speeds)
-        if self._session and (drafted := self._draft(self._session, history, visible, sampler, room, passes, speed)):
-            record, count = self._model_record, drafted
+        if session := self._session:
+            try:
+                if drafted := self._draft(session, history, visible, sampler, room, passes, speed):
+                    record, count = self._model_record, drafted
+            except HybridError as error:  # the reply does not depend on the guesses
+                log.warning("The draft model failed, so this reply goes on without it. %s", error)
+                self._session = None
+                self._guesses.pop(self._model_record, None)
         self._sent = count
         return [token for token, _ in self._guesses.get(record, [])[:count]]
 

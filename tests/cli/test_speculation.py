@@ -115,6 +115,15 @@ def test_a_wrong_guess_that_breaks_the_pass_is_harmless(cli, tmp_path, monkeypat
     assert (timings["draft_n"], timings["draft_n_accepted"]) == (7, 0)
 
 
+def test_a_draft_model_that_fails_is_dropped_with_a_notice(cli, models, tmp_path, free_drafts):
+    metadata, arrays = tiny_arrays("dense")
+    arrays["token_embd.weight"][:] = np.nan
+    draft = write_arrays(tmp_path / "draft.gguf", metadata, arrays, "F32")
+    command = ["-m", models.dense, "-p", "one", "-n", 8, "--ignore-eos", "-s", 1]
+    assert same(cli, command, "-md", draft)["draft_n"] == 0
+    assert cli("run", *command, "-md", draft).stderr.count("The draft model failed") == 1
+
+
 def test_padding_is_tolerated_on_either_side(cli, models, tmp_path, free_drafts):
     padded = similar(tmp_path, "dense", padding=128)
     for model, draft in ((padded, models.dense), (models.dense, padded)):
