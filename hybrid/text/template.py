@@ -48,6 +48,7 @@ class ChatTemplate:
             text: token
             for text, token in tokenizer.markers.items()
             if not tokenizer.piece(token)
+            or text in (*_REPLY_MARKERS, "<tool_response>", "</tool_response>")
             or (text.startswith("<|") and text.endswith("|>"))
             or (text.strip() and (text in self.source or text in self.tool_source))
         }

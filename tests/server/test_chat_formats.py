@@ -141,11 +141,12 @@ def test_markers_in_a_message_stay_text_and_bos_comes_once(load):
         assert chat.template.tokenizer.decode(ids) == f"user\n{text} assistant\n"
 
 
-@pytest.mark.parametrize(("marker", "kind"), [('<|"|>', 3), ("<|user|>", 4)], ids=["with a quote", "spelt in pieces"])
+@pytest.mark.parametrize(("marker", "kind"), [('<|"|>', 3), ("<|user|>", 4), ("<tool_response>", 4), ("<think>", 4)])
 def test_unusual_markers_in_a_message_stay_text(tmp_path, marker, kind):
+    """The template spells the marker in pieces, so its source does not show that it is one."""
     (metadata, arrays), tokens = tiny_arrays("dense"), list(TOKENS)
     tokens[4], metadata["tokenizer.ggml.token_type"][4] = marker, kind
-    source = f"{{{{ '<|' + '{marker[2:]}' + messages[0].content }}}}"
+    source = f"{{{{ '{marker[:2]}' + '{marker[2:]}' + messages[0].content }}}}"
     metadata |= {"tokenizer.ggml.tokens": tokens, "tokenizer.chat_template": source}
     file = open_model_file(write_arrays(tmp_path / "m.gguf", metadata, arrays))
     template = ChatTemplate(file, load_tokenizer(file))
