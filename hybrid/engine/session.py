@@ -93,10 +93,14 @@ class Session:
         return float(kept / total)
 
 
+class LongPromptError(HybridError):
+    """The prompt does not fit the context."""
+
+
 def check_length(model: Description, characters: int) -> None:
     """Refuse a text that is too long even to count its tokens."""
     if characters > max(_MOST_CHARACTERS_A_TOKEN * model.context, 1 << 20):
-        raise HybridError(
+        raise LongPromptError(
             f"The prompt has {characters} characters, and the context holds {model.context} tokens. {_FIX}"
         )
 
@@ -110,7 +114,7 @@ def prompt_tokens(model: Description, tokenizer: Tokenizer, prompt: str | Sequen
     if len(tokens) == 0:
         raise HybridError("The prompt is empty, and this model has no BOS token to start from. Give some text.")
     if len(tokens) + spare > model.context:
-        raise HybridError(f"The prompt has {len(tokens)} tokens, and {room}. {_FIX}")
+        raise LongPromptError(f"The prompt has {len(tokens)} tokens, and {room}. {_FIX}")
     for token in tokens:
         if isinstance(token, bool) or not isinstance(token, Integral) or not 0 <= int(token) < model.vocabulary:
             raise HybridError(f"There is no token {token!r:.40}: this model's ids are 0 to {model.vocabulary - 1}.")

@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from hybrid.engine.batching import PassError
+from hybrid.engine.session import LongPromptError
 from hybrid.errors import HybridError
 from hybrid.text.template import Json
 
@@ -21,14 +22,19 @@ _TYPES = {
 
 class Refusal(Exception):
     def __init__(
-        self, status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        code: str | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.headers = status, param, headers
+        self.status, self.param, self.headers, self.code = status, param, headers, code
 
     def body(self) -> Json:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": None}}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self.headers)
@@ -42,7 +48,7 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, HybridError):
-        return Refusal(400, str(error))
+        return Refusal(400, str(error), code="context_length_exceeded" if isinstance(error, LongPromptError) else None)
     if isinstance(error, RequestValidationError):
         # A field that may have several types has a complaint for each. The deepest is about the one that was meant.
         worst = max(error.errors(), key=lambda e: (len(e["loc"]), not e["type"].endswith("_type")))

@@ -56,7 +56,7 @@ class Guards:
         given = (key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")).encode("latin-1")
         if self._keys and path not in _OPEN_PATHS and not any(secrets.compare_digest(given, k) for k in self._keys):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise Refusal(401, message, headers={"WWW-Authenticate": "Bearer"})
+            raise Refusal(401, message, headers={"WWW-Authenticate": "Bearer"}, code="invalid_api_key")
 
 
 async def _read(request: Request) -> bytes:

@@ -19,7 +19,8 @@ def test_api_keys(serve, files):
     assert server.get("/health").status_code == 200
     assert server.request("GET", "/health", content=b"{").status_code == 200  # no body is parsed without a key
     for route in ("/props", "/metrics", "/v1/models", "/openapi.json"):
-        assert server.get(route).status_code == 401
+        response = server.get(route)
+        assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
     tries = [("Authorization", "Bearer second"), ("X-Api-Key", "first"), ("Authorization", "Bearer fir"), ("a", "b")]
     statuses = [server.post("/completion", json=BODY, headers=[header]).status_code for header in tries]
     assert statuses == [200, 200, 401, 401]

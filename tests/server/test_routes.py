@@ -51,6 +51,8 @@ def test_a_model_without_a_template_chats_in_chatml(scripted):
 
 
 def test_the_context_refuses_a_long_prompt_and_ends_an_endless_reply(scripted):
+    error = scripted.post("/v1/completions", json={"prompt": [270] * 300}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
     message = scripted.refused("/v1/completions", prompt=[270] * 300)
     assert "300" in message and "128" in message
     reply = scripted.ask("/v1/completions", prompt="the", **GREEDY)
