@@ -71,9 +71,15 @@ def _fail(message: object) -> NoReturn:
     sys.exit(1)
 
 
+def _skip_last_collection() -> None:
+    """Collecting Numba's objects takes most of a second. But Triton reports its own as leaks if they are left."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the cores that ours need
-    atexit.register(gc.freeze)  # collecting Numba's objects on the way out takes most of a second
+    atexit.register(_skip_last_collection)
     if not log.handlers:
         log.addHandler(_Stderr())
     log.setLevel(logging.INFO)

@@ -135,3 +135,10 @@ def test_python_collects_no_garbage_on_its_way_out():
     code = "import atexit, gc; atexit.register(lambda: print(gc.get_freeze_count())); import hybrid.__main__"
     done = subprocess.run([sys.executable, "-c", code, "--help"], cwd=ROOT, capture_output=True, text=True, check=True)
     assert int(done.stdout.split()[-1]) > 10_000
+
+
+def test_triton_has_no_leaks_to_report_at_exit():
+    pytest.importorskip("triton")
+    code = "import triton, hybrid.__main__"
+    done = subprocess.run([sys.executable, "-c", code, "--help"], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert done.stderr == ""
