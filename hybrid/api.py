@@ -149,6 +149,7 @@ def load(
     hot_device: str = "auto",
     plan: str | os.PathLike[str] | None = None,
     gpu_layers: int | None = None,
+    cpu_expert_layers: int | None = None,
     draft_model: str | os.PathLike[str] | None = None,
     draft_max: int = DEFAULT_DRAFT,
     draft_gpu_layers: int = 0,
@@ -160,7 +161,7 @@ def load(
     """
     options = Options(context, batch, cache_type_k, cache_type_v, dense=dense)
     budget = None if vram_budget is None else parse_size(vram_budget)
-    request = Request(hot_device, budget, None if plan is None else Path(plan), gpu_layers)
+    request = Request(hot_device, budget, None if plan is None else Path(plan), gpu_layers, cpu_expert_layers)
     draft = DraftRequest(draft_model, draft_max, draft_gpu_layers, lookup)
     resolve_threads(threads)  # refused before any download
     file = open_model_file(locate(model))

@@ -136,6 +136,7 @@ def test_a_forked_child_can_generate(model):
         lambda model: hybrid.load(model.path, vram_budget=7 << 30),
         lambda model: hybrid.load(model.path, vram_budget=-1),
         lambda model: hybrid.load(model.path, plan="plan.json", gpu_layers=1),
+        lambda model: hybrid.load(model.path, cpu_expert_layers=-2),
     ],
 )
 def test_bad_arguments_raise_at_the_call(model, call):

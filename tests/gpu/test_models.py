@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import hybrid
 from hybrid.engine import devices
 from hybrid.engine.devices import Choice
 from hybrid.engine.placing import Request, choose_placement
@@ -222,3 +223,9 @@ def test_the_command_keeps_experts_on_the_cpu(tmp_path, hybrid_cli):
     assert some["logits_sha256"] == none["logits_sha256"]
     assert [found["placement"]["hot_neurons"] for found in (some, none)] == [4 * 32, 0]
     assert none["placement"]["hot_bytes"] > 0
+
+
+def test_the_library_keeps_experts_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    model = hybrid.load(tiny(tmp_path, "experts").file.path, hot_device="cpu", cpu_expert_layers=1)
+    assert model.placement["hot_neurons"] == 4 * 32
