@@ -45,7 +45,7 @@ from hybrid.kernels.cpu.vector import (
 
 TILE = 4  # queries that share each read of the cache
 _HEAD_BYTES = 4 * spec.MAX_HEAD_SIZE
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 2048
 
 
 class AttendArgs(NamedTuple):
@@ -144,7 +144,7 @@ def _cell_dots(
     readers = [line_reader(kind, cell, lane + n * lanes, of_keys) for n in range(2)]
     passes = BLOCK // (2 * lanes)
     for offset in range(0, cell_bytes(kind) // passes, LINE):
-        prefetch(cell + _PREFETCH_BYTES + offset + lane * cell_bytes(kind) // BLOCK)
+        prefetch(cell + _PREFETCH_BYTES + offset + lane * cell_bytes(kind) // BLOCK, level=2)
     for line in range(16):
         vectors = [read(line) for read in readers]
         totals = [

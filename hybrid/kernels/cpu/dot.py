@@ -7,7 +7,7 @@ from hybrid.kernels.cpu.memory import LINE
 from hybrid.kernels.cpu.rounding import record_words
 from hybrid.kernels.cpu.simd import ByteDot, PairDot, prefetch, rint, zeros
 from hybrid.kernels.cpu.vector import F32, Operand, Value, Variable
-from hybrid.kernels.cpu.weight_types import Cell
+from hybrid.kernels.cpu.weight_types import Cell, WeightType
 
 Input = Callable[[Operand], Value]
 """The index of a word in the records that meet a cell -> that word, as an int32 vector."""
@@ -19,6 +19,7 @@ def add_terms(
     """totals[input][cell] += the terms of that cell's blocks. Each word is decoded once for all inputs.
 
     The `upcoming` (address, bytes) are prefetched a part with each block, since a burst would stall the loads.
+    They go to L2: on Zen 4, prefetching to L1 is slower than not prefetching at all.
     """
     kind, lanes = cells[0].kind, cells[0].lanes
     group_words = kind.words // kind.groups
@@ -26,7 +27,7 @@ def add_terms(
         for address, size in upcoming:
             piece = ceil_div(size * BLOCK, kind.values)
             for line in range(0, piece, LINE):
-                prefetch(address + index * piece + line)
+                prefetch(address + index * piece + line, level=2)
         blocks = [kind.decode(cell, index) for cell in cells]
         record = index * record_words(kind)
         sums: dict[tuple[int, int], Value] = {}
@@ -36,7 +37,7 @@ def add_terms(
             for word in inputs:
                 start = word(sum_word) if kind.zero else zeros(lanes)
                 dots.append([PairDot(start) if kind.wide else ByteDot(start, kind.largest_code) for _ in blocks])
-            for k in _word_order(g * group_words, group_words):
+            for k in _word_order(kind, range(g * group_words, (g + 1) * group_words)):
                 codes = [block.codes(k) for block in blocks]
                 for word, row in zip(inputs, dots, strict=True):
                     x = word(record + k)
@@ -52,6 +53,6 @@ def add_terms(
                         totals[t][r].value += rint(sums[t, r] * word(record + kind.words).view(F32))
 
 
-def _word_order(first: int, count: int) -> list[int]:
-    """Words k and k + 4 often share their bytes, so they go together and free their register early."""
-    return sorted(range(first, first + count), key=lambda k: (k // 8, k % 4))
+def _word_order(kind: WeightType, words: range) -> list[int]:
+    """In the order of their bytes in memory."""
+    return sorted(words, key=lambda k: k % 4 if kind.shared_bytes else k)

@@ -28,7 +28,7 @@ from hybrid.kernels.cpu.vector import (
 )
 from hybrid.kernels.cpu.weight_types import WEIGHT_TYPES, Cell
 
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 1024
 _TOKEN_TILES = {"avx512": (6, 4, 2, 1), "avxvnni": (4, 2, 1), "avx2": (4, 2, 1), "portable": (2, 1)}
 
 
@@ -94,8 +94,7 @@ def _some_entries(
 
 def _panel(a: MatmulArgs, panel: Value, column: Value, xs: list[Value], outs: list[Value]) -> None:
     kind, lanes = WEIGHT_TYPES[target.options[0]], target.isa.lanes
-    cell_bytes, cell_blocks = kind.size * lanes, kind.values // spec.BLOCK
-    step = PANEL_TILES * cell_bytes
+    step, cell_blocks = PANEL_TILES * kind.size * lanes, kind.values // spec.BLOCK
     rows = [4 * (panel * a.matrix.panel_rows + r * lanes) for r in range(PANEL_TILES)]
     unit_cells = a.x.unit_blocks // cell_blocks
 
@@ -107,7 +106,7 @@ def _panel(a: MatmulArgs, panel: Value, column: Value, xs: list[Value], outs: li
         totals = [[Variable(zeros(lanes)) for _ in rows] for _ in xs]
         for index in loop(unit * unit_cells, minimum((unit + 1) * unit_cells, a.matrix.cells)):
             start = a.matrix.data + (panel * a.matrix.cells + index) * step
-            cells = [Cell(kind, start + r * cell_bytes, lanes, factor) for r, factor in enumerate(factors)]
+            cells = [Cell(kind, start, lanes, factor, r, PANEL_TILES) for r, factor in enumerate(factors)]
             inputs = [broadcast(x + index * (4 * cell_blocks * record_words(kind))) for x in xs]
             add_terms(cells, inputs, totals, [(start + max(_PREFETCH_BYTES, 2 * step), step)])
 

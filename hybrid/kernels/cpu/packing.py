@@ -55,7 +55,7 @@ class _PackArgs(NamedTuple):
     bounds: int  # float32 [strips, lanes]
     strips: int  # a strip is a tile of rows, or one row
     cells: int  # in a strip
-    together: int  # strips whose cells alternate
+    together: int  # strips whose words alternate
     strip_step: int
     cell_step: int
     lane_step: int
@@ -70,12 +70,12 @@ def pack(item: Value, scratch: Value, a: _PackArgs) -> None:
     for strip in loop(0, a.strips):
         bound = Variable(zeros(lanes))
         for index in loop(0, a.cells):
-            place = (strip // a.together * a.cells + index) * a.together + strip % a.together
-            cell = Cell(kind, a.out + place * (kind.size * lanes), lanes)
+            place = (strip // a.together * a.cells + index) * a.together
+            cell = Cell(kind, a.out + place * (kind.size * lanes), lanes, 1.0, strip % a.together, a.together)
             for lane in loop(0, lanes):
                 _copy_block(a.source + strip * a.strip_step + index * a.cell_step + lane * a.lane_step, cell, lane)
             if kind.fifth_bits_at >= 0:
-                store(cell.start + kind.fifth_bits_at * lanes, _spread_bits(cell.word(kind.fifth_bits_at)))
+                store(cell.word_address(kind.fifth_bits_at), _spread_bits(cell.word(kind.fifth_bits_at)))
             for b in kind.blocks():
                 block = kind.decode(cell, b)
                 for g, scale in enumerate(block.scales):
@@ -90,9 +90,9 @@ def _copy_block(block: Value, cell: Cell, lane: Value) -> None:
     kind = cell.kind
     odd_at, words_at = (kind.size - kind.odd, 0) if kind.odd_at_end else (0, kind.odd)
     if kind.odd:
-        store(cell.start + lane * kind.odd, load(block + odd_at, I16 if kind.odd == 2 else I8))
-    for offset in range(0, kind.size - kind.odd, 4):
-        store(cell.start + (kind.odd + offset) * cell.lanes + 4 * lane, load(block + words_at + offset, I32))
+        store(cell.odd_address() + lane * kind.odd, load(block + odd_at, I16 if kind.odd == 2 else I8))
+    for offset in range(words_at, words_at + kind.size - kind.odd, 4):
+        store(cell.word_address(offset) + 4 * lane, load(block + offset, I32))
 
 
 def _spread_bits(word: Value) -> Value:

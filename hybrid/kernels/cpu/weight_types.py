@@ -35,6 +35,7 @@ class WeightType:
     has_minimum: bool = False
     odd_at_end: bool = False  # where the one or two bytes lie that fill no word
     fifth_bits_at: int = -1  # the offset of a word with one bit per value, which packing reorders
+    shared_bytes: bool = False  # words k and k + 4 of the codes are the two halves of the same bytes
 
     @property
     def odd(self) -> int:
@@ -55,14 +56,27 @@ class WeightType:
 
 
 class Cell:
-    """Offsets are those of the file's block. Scales come out multiplied by `factor`, a power of two."""
+    """Offsets are those of the file's block. Scales come out multiplied by `factor`, a power of two.
 
-    def __init__(self, kind: WeightType, start: Operand, lanes: int, factor: Operand = 1.0) -> None:
+    Cells that are computed together share a `start`, and alternate word by word: this is `tile` of `tiles`.
+    A kernel then reads memory in order, which the hardware's prefetcher needs.
+    """
+
+    def __init__(
+        self, kind: WeightType, start: Value, lanes: int, factor: Operand = 1.0, tile: Operand = 0, tiles: Operand = 1
+    ) -> None:
         self.kind, self.start, self.lanes, self.factor = kind, start, lanes, factor
+        self._tile, self._tiles = tile, tiles
+
+    def word_address(self, offset: Operand) -> Value:
+        place = offset + self.kind.odd if self.kind.odd_at_end else offset
+        return self.start + (place * self._tiles + 4 * self._tile) * self.lanes
+
+    def odd_address(self) -> Value:
+        return self.start + self._tile * self.kind.odd * self.lanes
 
     def word(self, offset: Operand) -> Value:
-        place = offset + self.kind.odd if self.kind.odd_at_end else offset
-        return load(self.start + place * self.lanes, I32, self.lanes)
+        return load(self.word_address(offset), I32, self.lanes)
 
     def bits(self, offset: Operand, shift: Operand, count: int) -> Value:
         """A bit field of each of the four bytes at `offset`."""
@@ -74,7 +88,7 @@ class Cell:
         return self.word(offset - within) >> 8 * within + shift & (1 << count) - 1
 
     def odd(self) -> Value:
-        return load(self.start, I16 if self.kind.odd == 2 else I8, self.lanes)
+        return load(self.odd_address(), I16 if self.kind.odd == 2 else I8, self.lanes)
 
     def half(self, offset: int | None = None) -> Value:
         """The float16 at `offset`, or else the one that fills no word."""
@@ -180,13 +194,13 @@ def _q6_k(c: Cell, b: Value) -> Block:
 WEIGHT_TYPES = {
     "I16": WeightType(68, _i16, 32767),
     "Q8_0": WeightType(34, _q8_0, 255, zero=128),
-    "Q4_0": WeightType(18, _q4_0, 15, zero=8),
-    "Q4_1": WeightType(20, _q4_1, 15, has_minimum=True),
-    "Q5_0": WeightType(22, _q5_0, 31, zero=16, fifth_bits_at=2),
-    "Q5_1": WeightType(24, _q5_1, 31, has_minimum=True, fifth_bits_at=4),
-    "IQ4_NL": WeightType(18, _iq4_nl, 255, zero=128),
-    "MXFP4": WeightType(17, _mxfp4, 24, zero=12),
-    "IQ4_XS": WeightType(136, _iq4_xs, 255, zero=128, values=256),
+    "Q4_0": WeightType(18, _q4_0, 15, zero=8, shared_bytes=True),
+    "Q4_1": WeightType(20, _q4_1, 15, has_minimum=True, shared_bytes=True),
+    "Q5_0": WeightType(22, _q5_0, 31, zero=16, fifth_bits_at=2, shared_bytes=True),
+    "Q5_1": WeightType(24, _q5_1, 31, has_minimum=True, fifth_bits_at=4, shared_bytes=True),
+    "IQ4_NL": WeightType(18, _iq4_nl, 255, zero=128, shared_bytes=True),
+    "MXFP4": WeightType(17, _mxfp4, 24, zero=12, shared_bytes=True),
+    "IQ4_XS": WeightType(136, _iq4_xs, 255, zero=128, values=256, shared_bytes=True),
     "Q2_K": WeightType(84, _q2_k, 3, values=256, groups=2, has_minimum=True),
     "Q3_K": WeightType(110, _q3_k, 7, zero=4, values=256, groups=2, odd_at_end=True),
     "Q4_K": WeightType(144, _q4_k, 15, values=256, has_minimum=True),
