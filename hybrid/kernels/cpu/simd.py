@@ -113,6 +113,11 @@ def dot_pairs(total: Value, a: Value, b: Value) -> Value:
     return total + a0 * b0 + a1 * b1
 
 
+def _pinned(x: Value) -> Value:
+    """`x` in a register, here and now. Left free, LLVM regroups a tile's integer sums until they spill."""
+    return Value(target.builder.asm(ir.FunctionType(x.ir.type, [x.ir.type]), "", "=x,0", [x.ir], side_effect=True))
+
+
 def centres_bytes(isa: Isa, largest_code: int) -> bool:
     """Whether `ByteDot` subtracts 128 from each code by itself, since `pmaddubsw` would saturate."""
     return isa.x86 and not isa.vnni and 127 < largest_code < 256
@@ -124,7 +129,8 @@ class ByteDot:
     def __init__(self, start: Value, largest_code: int) -> None:
         self._total, self._centre = start, centres_bytes(target.isa, largest_code)
         self._room = 1 if self._centre else 32767 // (2 * spec.NARROW_PEAK * min(largest_code, 127))
-        self._pending: list[Value] = []  # int16 sums, which are cheaper to add before they are widened
+        self._pending: Value | None = None  # int16 sums, which are cheaper to add before they are widened
+        self._count = 0
 
     def add(self, codes: Value, x: Value) -> None:
         if target.isa.vnni:
@@ -133,18 +139,20 @@ class ByteDot:
             a, b = codes.view(I8), x.view(I8)
             if self._centre:
                 a, b = abs(a ^ -128), _x86("psignb", x.lanes, I8, b, a ^ -128)
-            self._pending.append(_x86("pmaddubsw", x.lanes, I16, a, b))
-            if len(self._pending) == self._room:
-                self.result()
+            pairs = _x86("pmaddubsw", x.lanes, I16, a, b)
+            self._pending = pairs if self._pending is None else _pinned(self._pending + pairs)
+            self._count += 1
+            if self._count % self._room == 0:
+                self._total = _pinned(self.result())
         else:
             a, b = codes.view(I16), x.view(I16)
             for products in ((a & 255) * (b << 8).signed_shift(8), (a >> 8) * b.signed_shift(8)):
                 self._total = reduce(add, _halves(products.view(I32)), self._total)
 
     def result(self) -> Value:
-        if self._pending:
-            pairs = reduce(add, self._pending).view(I32)
-            self._total, self._pending = dot_pairs(self._total, pairs, constant(0x10001, I32, pairs.lanes)), []
+        if self._pending is not None:
+            pairs = self._pending.view(I32)
+            self._total, self._pending = dot_pairs(self._total, pairs, constant(0x10001, I32, pairs.lanes)), None
         return self._total
 
 
