@@ -23,7 +23,8 @@ def add_terms(
     """
     kind, lanes = cells[0].kind, cells[0].lanes
     group_words = kind.words // kind.groups
-    for index in kind.blocks():
+    # Neighbouring blocks of a K-quant share their bytes, and one token leaves the registers to decode both at once.
+    for index in kind.blocks(together=2 if len(inputs) == 1 and len(cells) <= 2 else 1):
         for address, size in upcoming:
             piece = ceil_div(size * BLOCK, kind.values)
             for line in range(0, piece, LINE):

@@ -50,9 +50,13 @@ class WeightType:
         """Words of codes for 32 values."""
         return 16 if self.wide else 8
 
-    def blocks(self) -> Iterator[Value]:
-        """Loops over a cell's blocks of 32. Unrolled, the eight of a K-quant would overflow the registers."""
-        return loop(0, self.values // BLOCK) if self.values > BLOCK else iter([constant(0)])
+    def blocks(self, together: int = 1) -> Iterator[Value]:
+        """Loops over a cell's blocks of 32. Unrolled, all eight of a K-quant would overflow the registers."""
+        if self.values == BLOCK:
+            yield constant(0)
+            return
+        for first in loop(0, self.values // BLOCK, together):
+            yield from (first + i for i in range(together))
 
 
 class Cell:
