@@ -5,10 +5,10 @@ from typing import NamedTuple
 from hybrid.kernels import arithmetic as spec
 from hybrid.kernels.cpu.compiler import Kernel, int32s, int64s
 from hybrid.kernels.cpu.dot import Input, add_terms
-from hybrid.kernels.cpu.memory import Rows
+from hybrid.kernels.cpu.memory import LINE, Rows
 from hybrid.kernels.cpu.packing import PANEL_TILES
 from hybrid.kernels.cpu.rounding import Rounded, record_words
-from hybrid.kernels.cpu.simd import power_of_two, zeros
+from hybrid.kernels.cpu.simd import power_of_two, prefetch, zeros
 from hybrid.kernels.cpu.vector import (
     F32,
     I32,
@@ -28,7 +28,7 @@ from hybrid.kernels.cpu.vector import (
 )
 from hybrid.kernels.cpu.weight_types import WEIGHT_TYPES, Cell
 
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 2048
 _TOKEN_TILES = {"avx512": (6, 4, 2, 1), "avxvnni": (4, 2, 1), "avx2": (4, 2, 1), "portable": (2, 1)}
 
 
@@ -98,6 +98,9 @@ def _panel(a: MatmulArgs, panel: Value, column: Value, xs: list[Value], outs: li
     rows = [4 * (panel * a.matrix.panel_rows + r * lanes) for r in range(PANEL_TILES)]
     unit_cells = a.x.unit_blocks // cell_blocks
 
+    for line in range(0, 4 * PANEL_TILES * lanes, LINE):  # the next panel cannot start without its exponents
+        prefetch(a.matrix.exponents + rows[0] + 4 * a.matrix.panel_rows + line)
+
     def broadcast(records: Value) -> Input:
         return lambda word: load(records + 4 * word, I32).splat(lanes)
 
@@ -108,7 +111,7 @@ def _panel(a: MatmulArgs, panel: Value, column: Value, xs: list[Value], outs: li
             start = a.matrix.data + (panel * a.matrix.cells + index) * step
             cells = [Cell(kind, start, lanes, factor, r, PANEL_TILES) for r, factor in enumerate(factors)]
             inputs = [broadcast(x + index * (4 * cell_blocks * record_words(kind))) for x in xs]
-            add_terms(cells, inputs, totals, [(start + max(_PREFETCH_BYTES, 2 * step), step)])
+            add_terms(cells, inputs, totals, [(start + max(_PREFETCH_BYTES, step), step)])
 
         row_exponents = [load(a.matrix.exponents + row, I32, lanes) - spec.TERM_BITS for row in rows]
         results = [
