@@ -159,9 +159,13 @@ def test_a_seed_gives_one_text(path):
     assert text(7, threads=1) == text(7, threads=8, batch=7) == text(7, **REFERENCE) != text(8)
 
 
-@pytest.mark.parametrize("type_name", ["F16", "Q4_0"])
-def test_other_weight_types(tmp_path, kind, type_name):
-    path = tiny_model(tmp_path, kind, type_name)
+@pytest.mark.parametrize(
+    ("kind", "type_name", "sizes"),
+    [(kind, type_name, {}) for kind in KINDS for type_name in ("F16", "Q4_0")]
+    + [(kind, "Q6_K", {"width": 256, "neurons": 256}) for kind in ("dense", "experts")],  # whole K-quant blocks
+)
+def test_other_weight_types(tmp_path, kind, type_name, sizes):
+    path = tiny_model(tmp_path, kind, type_name, **sizes)
     settings = ({"threads": 1}, {"threads": 3, "batch": 7}, REFERENCE, {"hot_device": "cpu", "vram_budget": "700K"})
     assert len({logits_hash(path, **setting) for setting in settings}) == 1
 
